@@ -1,0 +1,33 @@
+"""Backends move messages. The URL's scheme chooses one from the group `workerkit.backends`."""
+
+from importlib.metadata import entry_points
+
+from workerkit.backends.seam import Backend, Consumer, Outgoing, Role, Sweep
+from workerkit.config import Settings
+from workerkit.errors import ConfigError
+from workerkit.text import suggest
+
+__all__ = ["Backend", "Consumer", "Outgoing", "Role", "Sweep", "backend_class"]
+
+
+def backend_class(settings: Settings) -> type[Backend]:
+    """The backend for the settings' URL. In `redis+cluster://`, `redis` is what chooses."""
+    scheme = settings.scheme.partition("+")[0]
+    installed = entry_points(group="workerkit.backends")
+    if scheme not in installed.names:
+        known = sorted(installed.names)
+        raise ConfigError(
+            f"url: no backend for {scheme!r} among {', '.join(known)}{suggest(scheme, known)}"
+        )
+    entry = installed[scheme]
+    try:
+        found: type[Backend] = entry.load()
+    except ModuleNotFoundError as error:
+        package, _, extra = entry.module.rpartition(".")
+        if package != __name__:
+            raise ConfigError(f"the backend for {scheme}:// cannot be imported: {error}") from None
+        raise ConfigError(
+            f"{scheme}:// needs workerkit's {extra!r} extra, which is not installed ({error}); "
+            f"install workerkit again as 'workerkit[{extra}]'"
+        ) from None
+    return found

@@ -1,0 +1,64 @@
+"""The JSON in which Redis and SQLite keep what they cannot put in a field of their own."""
+
+import json
+from base64 import b64decode, b64encode
+from collections.abc import Mapping
+from typing import Any
+
+from workerkit.annotations import Annotations
+from workerkit.backends.seam import Outgoing
+from workerkit.message import Cause, Death, Envelope
+
+_dump = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def dump_properties(outgoing: Outgoing) -> str:
+    """What the producer set beside id and body, in ASCII; empty for plain JSON with no headers."""
+    properties: dict[str, Any] = {}
+    if outgoing.headers:
+        # JSON has no bytes, and no header is a list, so a list stands for them.
+        properties["h"] = {
+            name: [b64encode(value).decode()] if isinstance(value, bytes) else value
+            for name, value in outgoing.headers.items()
+        }
+    if outgoing.content_type != "application/json":
+        properties["t"] = outgoing.content_type
+    if outgoing.correlation_id is not None:
+        properties["c"] = outgoing.correlation_id
+    return _dump(properties) if properties else ""
+
+
+def load_envelope(
+    id: str, properties: str | bytes, annotations: str | bytes | None, sent_at: float | None
+) -> Envelope:
+    """Undo `dump_properties` and `dump_annotations`."""
+    loaded = json.loads(properties) if properties else {}
+    headers = {
+        name: b64decode(value[0]) if isinstance(value, list) else value
+        for name, value in loaded.get("h", {}).items()
+    }
+    return Envelope(
+        id,
+        headers,
+        content_type=loaded.get("t", "application/json"),
+        correlation_id=loaded.get("c"),
+        annotations=load_annotations(annotations),
+        sent_at=sent_at,
+    )
+
+
+def dump_annotations(annotations: Mapping[str, Any]) -> str:
+    return _dump(dict(annotations)) if annotations else ""
+
+
+def load_annotations(stored: str | bytes | None) -> Annotations:
+    return Annotations(json.loads(stored) if stored else None)
+
+
+def dump_death(death: Death) -> str:
+    return _dump(death._asdict())
+
+
+def load_death(stored: str | bytes) -> Death:
+    fields = json.loads(stored)
+    return Death(**fields | {"cause": Cause(fields["cause"])})

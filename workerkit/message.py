@@ -1,0 +1,219 @@
+"""A message as handlers see it, what a broker remembers of it, and its dead letter."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from enum import StrEnum
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
+
+from workerkit.annotations import NO_ANNOTATIONS, Annotations
+from workerkit.durations import Duration
+from workerkit.errors import WorkerkitError
+
+HeaderValue = str | bytes | int | float | bool | None
+NO_HEADERS: Mapping[str, Any] = MappingProxyType({})
+
+
+class Envelope(NamedTuple):
+    """All that travels with a body."""
+
+    id: str
+    headers: Mapping[str, Any] = NO_HEADERS
+    content_type: str | None = None
+    correlation_id: str | None = None
+    annotations: Annotations = NO_ANNOTATIONS
+    exchange: str | None = None
+    key: str | None = None
+    sent_at: float | None = None  # Unix time, where the broker or the producer tells
+
+
+class History(NamedTuple):
+    """What has happened to a message so far. It lives in the broker."""
+
+    failures: int = 0  # attempts spent
+    requeues: int = 0  # `Requeue` outcomes in a row
+    lost: int = 0  # leases that a worker lost since a handler last finished with it
+    deaths: int = 0  # of those, the ones in which it ran alone in its process
+    abandoned: int = 0  # leases that `poll` let run out
+    redelivered: bool = False
+    redriven: bool = False
+
+
+FRESH = History()
+REDRIVEN = History(redelivered=True, redriven=True)
+
+
+class Holder(Protocol):
+    """Whoever settles a polled message on the caller's behalf."""
+
+    async def settle(self, messages: "list[Message]", outcome: Any) -> None: ...
+
+    async def extend(self, message: "Message", duration: Duration) -> None: ...
+
+
+class Message:
+    """One delivery of a message. All but the body is decoded when it is first read.
+
+    Backends build it: `receipt` is theirs alone, and `read(receipt)` must not raise.
+    """
+
+    __slots__ = ("_envelope", "_read", "body", "history", "holder", "queue", "receipt")
+
+    _envelope: Envelope
+    holder: Holder
+
+    def __init__(
+        self,
+        queue: str,
+        body: bytes,
+        receipt: Any,
+        read: Callable[[Any], Envelope],
+        history: History = FRESH,
+    ) -> None:
+        self.queue = queue
+        self.body = body
+        self.receipt = receipt
+        self._read = read
+        self.history = history
+
+    @property
+    def envelope(self) -> Envelope:
+        if not hasattr(self, "_envelope"):
+            self._envelope = self._read(self.receipt)
+        return self._envelope
+
+    @envelope.setter
+    def envelope(self, envelope: Envelope) -> None:
+        self._envelope = envelope
+
+    @property
+    def id(self) -> str:
+        return self.envelope.id
+
+    @property
+    def headers(self) -> Mapping[str, Any]:
+        return MappingProxyType(self.envelope.headers)
+
+    @property
+    def annotations(self) -> Annotations:
+        return self.envelope.annotations
+
+    @property
+    def content_type(self) -> str | None:
+        return self.envelope.content_type
+
+    @property
+    def correlation_id(self) -> str | None:
+        return self.envelope.correlation_id
+
+    @property
+    def exchange(self) -> str | None:
+        """The exchange that it was first published to; RabbitMQ only."""
+        return self.envelope.exchange
+
+    @property
+    def key(self) -> str | None:
+        """The routing key that it was first published with; RabbitMQ only."""
+        return self.envelope.key
+
+    @property
+    def attempt(self) -> int:
+        """1 the first time, and one more after each failure."""
+        return self.history.failures + 1
+
+    @property
+    def redelivered(self) -> bool:
+        return self.history.redelivered
+
+    async def settle(self, outcome: Any) -> None:
+        """Settle a polled message. Raises `LeaseLost` if it has gone back to the queue."""
+        await self._polled().settle([self], outcome)
+
+    async def extend(self, seconds: Duration) -> None:
+        """Keep a polled message for this long from now. Raises `LeaseLost` if it is too late."""
+        await self._polled().extend(self, seconds)
+
+    def _polled(self) -> Holder:
+        if not hasattr(self, "holder"):
+            raise WorkerkitError(
+                "only a polled message is settled or extended by hand: a handler returns an "
+                "outcome, and its lease is renewed for it"
+            )
+        return self.holder
+
+    def __repr__(self) -> str:
+        return f"<Message {self.id!r} on {self.queue!r}, attempt {self.attempt}>"
+
+
+class Cause(StrEnum):
+    """Why a message is a dead letter."""
+
+    DISCARDED = "discarded"
+    EXHAUSTED = "exhausted"
+    UNDECODABLE = "undecodable"
+    CRASHED = "crashed"
+    ABANDONED = "abandoned"
+    STALE = "stale"
+
+
+class Death(NamedTuple):
+    """What a dead letter records beside its message."""
+
+    cause: Cause
+    reason: str
+    attempts: int
+    at: float  # Unix time
+    error_type: str | None = None
+    traceback: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class DeadLetter:
+    """A message that will not be delivered again until it is redriven."""
+
+    id: str
+    queue: str
+    body: bytes
+    headers: Mapping[str, Any]
+    annotations: Annotations
+    content_type: str | None
+    correlation_id: str | None
+    exchange: str | None
+    key: str | None
+    cause: Cause
+    reason: str
+    error_type: str | None
+    traceback: str | None
+    attempts: int
+    at: datetime
+
+    @classmethod
+    def of(cls, queue: str, body: bytes, envelope: Envelope, death: Death) -> "DeadLetter":
+        return cls(
+            id=envelope.id,
+            queue=queue,
+            body=body,
+            headers=envelope.headers,
+            annotations=envelope.annotations,
+            content_type=envelope.content_type,
+            correlation_id=envelope.correlation_id,
+            exchange=envelope.exchange,
+            key=envelope.key,
+            cause=death.cause,
+            reason=death.reason,
+            error_type=death.error_type,
+            traceback=death.traceback,
+            attempts=death.attempts,
+            at=datetime.fromtimestamp(death.at, UTC),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """How many of a queue's messages are in each state; None where the broker cannot tell."""
+
+    ready: int | None
+    delayed: int | None
+    held: int | None
+    dead: int | None
