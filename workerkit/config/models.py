@@ -41,7 +41,7 @@ class TLSSettings(Table):
 
 
 class WorkerSettings(Table):
-    processes: int = Field(1, ge=1, le=1024)
+    processes: int = Field(default=1, ge=1, le=1024)
     """Worker processes under the supervisor."""
     shutdown_timeout: Seconds = 25.0
     """How long running handlers get to finish at shutdown."""
@@ -49,7 +49,7 @@ class WorkerSettings(Table):
     """The `host:port` that serves `/livez` and `/readyz`."""
     max_memory: Size | None = None
     """Replace a process whose resident memory passes this."""
-    max_messages: int | None = Field(None, ge=1)
+    max_messages: int | None = Field(default=None, ge=1)
     """Replace a process once it has settled this many messages."""
 
 
@@ -60,11 +60,11 @@ class Backoff(Table):
     """The first delay, and the step of `linear`."""
     max: Delay | None = None
     """The longest delay before jitter."""
-    factor: float = Field(2.0, ge=1, allow_inf_nan=False)
+    factor: float = Field(default=2.0, ge=1, allow_inf_nan=False)
     """What `exponential` multiplies by."""
     delays: tuple[Delay, ...] = ()
     """The delays of `schedule`; the last repeats."""
-    jitter: float = Field(0.0, ge=0, le=1)
+    jitter: float = Field(default=0.0, ge=0, le=1)
     """Up to this fraction of the delay is added at random."""
 
 
@@ -77,7 +77,7 @@ class Rule(Table):
     """Attribute or key paths, each to a value, a list of values, or `{ min, max }`."""
     outcome: Annotated[Literal["accept", "discard", "requeue", "retry"], AnyCase]
     """What becomes of the message."""
-    max_attempts: int | None = Field(None, ge=1)
+    max_attempts: int | None = Field(default=None, ge=1)
     """In place of the policy's."""
     backoff: Backoff | None = None
     """In place of the policy's."""
@@ -96,9 +96,9 @@ class Rule(Table):
 class PolicySettings(Table):
     """A named policy takes the keys that it does not set from `default`."""
 
-    max_attempts: int = Field(20, ge=1)
+    max_attempts: int = Field(default=20, ge=1)
     """Runs before a failing message is dead-lettered, the first included."""
-    max_crashes: int = Field(3, ge=1)
+    max_crashes: int = Field(default=3, ge=1)
     """Deaths of its process, while it ran alone, before a message is dead-lettered."""
     backoff: Backoff = Field(default_factory=lambda: Backoff(max=600.0, jitter=0.2))
     """The delay before each retry."""
@@ -107,14 +107,14 @@ class PolicySettings(Table):
 
 
 class BreakerSettings(Table):
-    failures: int = Field(20, ge=1)
+    failures: int = Field(default=20, ge=1)
     """Failed calls in a row that pause the queue."""
     cooldown: PositiveSeconds = 30.0
     """The pause before one message is tried."""
 
 
 class SequenceSettings(Table):
-    header: str = Field("seq", min_length=1)
+    header: str = Field(default="seq", min_length=1)
     """The header with the sequence number."""
     key: str | None = None
     """The header whose every value has a sequence of its own."""
@@ -123,7 +123,7 @@ class SequenceSettings(Table):
 
 
 class Replicas(Table):
-    count: int = Field(1, ge=1)
+    count: int = Field(default=1, ge=1)
     """Replicas that must have each publish and settlement."""
     timeout: PositiveSeconds = 1.0
     """How long to wait for them."""
@@ -134,7 +134,7 @@ class RedisSettings(Table):
     """The consumer group; another group is another subscriber."""
     start: Annotated[Literal["oldest", "new"], AnyCase] = "oldest"
     """Where a new group starts to read."""
-    body_field: str = Field("body", min_length=1)
+    body_field: str = Field(default="body", min_length=1)
     """The stream field that holds the body."""
     trim: bool | None = None
     """Delete entries that every group has settled; unset, only in streams that workerkit made."""
@@ -165,9 +165,9 @@ class RabbitMQSettings(Table):
 class QueueSettings(Table):
     policy: str = "default"
     """The policy that decides outcomes."""
-    concurrency: int = Field(16, ge=1, le=100_000)
+    concurrency: int = Field(default=16, ge=1, le=100_000)
     """Handler calls running at once, per process."""
-    prefetch: int = Field(1000, ge=1)
+    prefetch: int = Field(default=1000, ge=1)
     """The most messages held unsettled; raised to what `concurrency` or a batch needs."""
     prefetch_bytes: Size = 64 * MIB
     """The same by size, as near as the broker allows."""
@@ -175,7 +175,7 @@ class QueueSettings(Table):
     """The limit on one handler call; `false` for none."""
     visibility: PositiveSeconds = 30.0
     """The lease, renewed for as long as a worker holds the message."""
-    size: int = Field(100, ge=1)
+    size: int = Field(default=100, ge=1)
     """The most messages in a batch."""
     wait: Seconds = 0.05
     """How long a batch waits to fill."""
@@ -190,7 +190,7 @@ class QueueSettings(Table):
 
 
 class Settings(Table):
-    url: Annotated[tuple[str, ...], OneOrMany] = Field((), repr=False)
+    url: Annotated[tuple[str, ...], OneOrMany] = Field(default=(), repr=False)
     """The broker, or a list of its nodes to fail over between."""
     password: SecretStr | None = None
     """In place of a password in the URL."""
