@@ -1,0 +1,23 @@
+"""The arithmetic of leases, for the backends that keep them in this process or in a file."""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from itertools import accumulate
+
+from workerkit.backends.seam import Role
+from workerkit.message import History
+
+
+def after_lease(history: History, role: Role | None, alone: bool) -> History:
+    """The history of a message whose lease ended unsettled. No role: it was handed back."""
+    if role is None:
+        return history._replace(redelivered=True)
+    if role is Role.POLL:
+        return history._replace(redelivered=True, abandoned=history.abandoned + 1)
+    return history._replace(redelivered=True, lost=history.lost + 1, deaths=history.deaths + alone)
+
+
+def fitting(sizes: Iterable[int], max_bytes: int) -> int:
+    """How many of the first bodies to take: those that fit, but one at least if there is one."""
+    totals = list(accumulate(sizes))
+    return bisect_right(totals, max_bytes) or min(1, len(totals))

@@ -1,0 +1,348 @@
+"""Queues in this process's memory, shared by its threads and event loops.
+
+A message is in one place at a time: `delayed`, `ready`, `out` or `dead`. Time comes only from the
+clock of the backend that asks, and nothing runs in the background.
+"""
+
+import asyncio
+import heapq
+import threading
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from itertools import chain, count, islice
+from math import inf
+from operator import attrgetter
+from types import MappingProxyType
+from typing import NamedTuple
+
+from anyio.lowlevel import checkpoint
+
+from workerkit.backends.leases import after_lease, fitting
+from workerkit.backends.seam import Backend, Consumer, Outgoing, Role, Sweep
+from workerkit.clock import Clock
+from workerkit.config import Settings
+from workerkit.errors import ConfigError
+from workerkit.message import FRESH, REDRIVEN, DeadLetter, Death, Envelope, History, Message, Stats
+from workerkit.settlements import Settlements
+
+_PAGE = 200
+_numbers = count(1)
+_read_envelope = attrgetter("stored.envelope")
+
+
+class _Stored(NamedTuple):
+    body: bytes
+    envelope: Envelope
+    history: History
+
+
+@dataclass(slots=True, eq=False)
+class _Lease:
+    """One delivery, and its receipt: a later delivery of the message is another object."""
+
+    stored: _Stored
+    position: int
+    holder: "MemoryConsumer | None"
+    role: Role | None
+    expires: float
+    alone: bool = False
+
+    def end(self) -> None:
+        self.holder, self.expires = None, -inf
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.delayed: list[tuple[float, int, _Stored]] = []  # a heap
+        self.ready: deque[_Stored] = deque()
+        # Leases stay here when they end, until their messages are given out again.
+        self.out: set[_Lease] = set()
+        self.no_lapse_before = inf  # spares most receives a pass over `out`
+        self.dead: dict[int, tuple[_Stored, Death]] = {}
+        self.sole: MemoryConsumer | None = None
+        self.sole_expires = -inf
+        self.waiters: set[asyncio.Future[None]] = set()
+
+    def put(self, stored: _Stored, now: float, delay: float) -> None:
+        if delay > 0:
+            heapq.heappush(self.delayed, (now + delay, next(_numbers), stored))
+        else:
+            self.ready.append(stored)
+
+    def promote(self, now: float) -> None:
+        while self.delayed and self.delayed[0][0] <= now:
+            self.ready.append(heapq.heappop(self.delayed)[2])
+
+    def lapsed(self, now: float) -> list[_Lease]:
+        """The leases that are over, in the order in which their messages first went out."""
+        if now < self.no_lapse_before:
+            return []
+        self.no_lapse_before = min((lease.expires for lease in self.out), default=inf)
+        over = (lease for lease in self.out if lease.expires <= now)
+        return sorted(over, key=attrgetter("position"))
+
+    def next_due(self) -> float:
+        lapse = self.no_lapse_before if self.out else inf
+        return min(lapse, self.delayed[0][0] if self.delayed else inf)
+
+    def end_leases(self, holder: "MemoryConsumer") -> None:
+        for lease in self.out:
+            if lease.holder is holder:
+                lease.end()
+                self.no_lapse_before = -inf
+
+    def notify(self) -> None:
+        while self.waiters:
+            waiter = self.waiters.pop()
+            if waiter.get_loop() is asyncio.get_running_loop():
+                _wake(waiter)
+            else:
+                with suppress(RuntimeError):  # its loop has closed
+                    waiter.get_loop().call_soon_threadsafe(_wake, waiter)
+
+
+def _wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
+_stores: dict[str, dict[str, _Queue]] = {}
+
+
+def drop_store(url: str) -> None:
+    """Forget every queue at a `memory://` URL. Call it once nothing uses them."""
+    _stores.pop(url.partition("://")[2], None)
+
+
+class MemoryConsumer(Consumer):
+    def __init__(self, name: str, queue: _Queue, role: Role, clock: Clock) -> None:
+        self._name = name
+        self._queue = queue
+        self._role = role
+        self._clock = clock
+
+    async def attach(self) -> None:
+        await checkpoint()
+
+    async def receive(
+        self, count: int, *, max_bytes: int, lease: float, wait: float | None
+    ) -> list[Message]:
+        queue = self._queue
+        deadline = inf if wait is None else self._clock.now() + wait
+        await checkpoint()
+        while True:
+            with queue.lock:
+                now = self._clock.now()
+                active = self._role is not Role.SOLE or self._become_active(now, lease)
+                messages = self._take(count, max_bytes, now, now + lease) if active else []
+                if messages or now >= deadline:
+                    return messages
+                until = min(deadline, queue.next_due() if active else queue.sole_expires)
+                waiter = asyncio.get_running_loop().create_future()
+                queue.waiters.add(waiter)
+            try:
+                with self._clock.move_on_after(None if until == inf else until - now):
+                    await waiter
+            finally:
+                with queue.lock:
+                    queue.waiters.discard(waiter)
+
+    def _become_active(self, now: float, lease: float) -> bool:
+        queue = self._queue
+        if queue.sole is not self:
+            if queue.sole is not None:
+                if now < queue.sole_expires:
+                    return False
+                queue.end_leases(queue.sole)
+            queue.sole = self
+            self.term += 1
+        self._stay_active(now + lease)
+        return True
+
+    def _stay_active(self, expires: float) -> None:
+        if expires < self._queue.sole_expires:
+            self._queue.notify()
+        self._queue.sole_expires = expires
+
+    def _take(self, count: int, max_bytes: int, now: float, expires: float) -> list[Message]:
+        queue = self._queue
+        queue.promote(now)
+        lapsed = queue.lapsed(now)
+        line = islice(chain((lease.stored for lease in lapsed), queue.ready), count)
+        taking = fitting((len(stored.body) for stored in line), max_bytes)
+        leases = []
+        for old in lapsed[:taking]:
+            queue.out.remove(old)
+            history = after_lease(old.stored.history, old.role, old.alone)
+            stored = old.stored._replace(history=history)
+            leases.append(_Lease(stored, old.position, self, self._role, expires))
+        for _ in range(taking - len(leases)):
+            leases.append(_Lease(queue.ready.popleft(), next(_numbers), self, self._role, expires))
+        if leases:
+            queue.out.update(leases)
+            queue.no_lapse_before = min(queue.no_lapse_before, expires)
+        return [
+            Message(self._name, new.stored.body, new, _read_envelope, new.stored.history)
+            for new in leases
+        ]
+
+    def _holds(self, lease: _Lease, now: float) -> bool:
+        in_time = self._role is not Role.POLL or now < lease.expires
+        return in_time and lease.holder is self and lease in self._queue.out
+
+    async def settle(self, settlements: Settlements) -> list[Message]:
+        await checkpoint()
+        queue = self._queue
+        lost = []
+
+        def remove(message: Message) -> _Stored | None:
+            lease: _Lease = message.receipt
+            if not self._holds(lease, now):
+                lost.append(message)
+                return None
+            queue.out.remove(lease)
+            return lease.stored
+
+        with queue.lock:
+            now = self._clock.now()
+            for message in settlements.accepted:
+                remove(message)
+            for message, history, annotations, delay in settlements.returned:
+                if stored := remove(message):
+                    envelope = stored.envelope._replace(annotations=annotations)
+                    queue.put(_Stored(stored.body, envelope, history), now, delay)
+            for message, death, annotations in settlements.buried:
+                if stored := remove(message):
+                    envelope = stored.envelope._replace(annotations=annotations)
+                    queue.dead[next(_numbers)] = _Stored(stored.body, envelope, REDRIVEN), death
+            for message in settlements.released:
+                if stored := remove(message):
+                    queue.out.add(_Lease(stored, message.receipt.position, None, None, -inf))
+                    queue.no_lapse_before = -inf
+            if settlements.returned or settlements.released:
+                queue.notify()
+        return lost
+
+    async def renew(self, messages: Sequence[Message], lease: float) -> list[Message]:
+        await checkpoint()
+        queue = self._queue
+        lost = []
+        with queue.lock:
+            now = self._clock.now()
+            expires = now + lease
+            if queue.sole is self:
+                self._stay_active(expires)
+            for message in messages:
+                if self._holds(message.receipt, now):
+                    message.receipt.expires = expires
+                else:
+                    lost.append(message)
+            if messages and expires < queue.no_lapse_before:
+                queue.no_lapse_before = expires
+                queue.notify()
+        return lost
+
+    async def mark_alone(self, message: Message) -> Message | None:
+        await checkpoint()
+        with self._queue.lock:
+            if not self._holds(message.receipt, self._clock.now()):
+                return None
+            message.receipt.alone = True
+            return message
+
+    async def close(self) -> None:
+        queue = self._queue
+        with queue.lock:
+            queue.end_leases(self)
+            if queue.sole is self:
+                queue.sole, queue.sole_expires = None, -inf
+            queue.notify()
+
+
+class MemoryBackend(Backend):
+    """`memory://`, and `memory://NAME` for a store apart from it."""
+
+    system = "memory"
+    shared = False
+
+    def __init__(self, settings: Settings, clock: Clock) -> None:
+        super().__init__(settings, clock)
+        if len(settings.url) != 1 or settings.scheme != "memory":
+            raise ConfigError(
+                f"url: expected one memory:// or memory://NAME, got {settings.broker}"
+            )
+        self._store = settings.url[0].partition("://")[2]
+
+    def open(self) -> AbstractAsyncContextManager[object]:
+        return nullcontext()
+
+    async def ping(self) -> None:
+        await checkpoint()
+
+    def _queue(self, name: str) -> _Queue:
+        queues = _stores.setdefault(self._store, {})
+        return queues.get(name) or queues.setdefault(name, _Queue())
+
+    @contextmanager
+    def _existing(self, name: str) -> Iterator[_Queue]:
+        """The queue, locked; an empty stand-in if it has never been used."""
+        queue = _stores.get(self._store, {}).get(name) or _Queue()
+        with queue.lock:
+            yield queue
+
+    async def send(self, queue: str, outgoing: Outgoing) -> None:
+        await checkpoint()
+        headers = MappingProxyType(dict(outgoing.headers))
+        shared = headers, outgoing.content_type, outgoing.correlation_id
+        sent_at = self.clock.unix_time()
+        target = self._queue(queue)
+        outgoing.maybe_sent = True
+        with target.lock:
+            now = self.clock.now()
+            for id, body in zip(outgoing.ids, outgoing.bodies, strict=True):
+                envelope = Envelope(id, *shared, sent_at=sent_at)
+                target.put(_Stored(body, envelope, FRESH), now, outgoing.delay)
+            target.notify()
+
+    def consumer(self, queue: str, role: Role) -> Consumer:
+        return MemoryConsumer(queue, self._queue(queue), role, self.clock)
+
+    async def stats(self, queue: str) -> Stats:
+        await checkpoint()
+        with self._existing(queue) as found:
+            now = self.clock.now()
+            found.promote(now)
+            lapsed = len(found.lapsed(now))
+            return Stats(
+                ready=len(found.ready) + lapsed,
+                delayed=len(found.delayed),
+                held=len(found.out) - lapsed,
+                dead=len(found.dead),
+            )
+
+    async def sweep(
+        self, queue: str, action: Sweep, choose: Callable[[DeadLetter], bool]
+    ) -> AsyncGenerator[list[DeadLetter], None]:
+        with self._existing(queue) as found:
+            numbers = list(found.dead)
+        for start in range(0, len(numbers), _PAGE):
+            await checkpoint()
+            chosen = {}
+            for number in numbers[start : start + _PAGE]:
+                if dead := found.dead.get(number):
+                    stored, death = dead
+                    letter = DeadLetter.of(queue, stored.body, stored.envelope, death)
+                    if choose(letter):
+                        chosen[number] = letter
+            if action is not Sweep.LOOK:
+                with found.lock:
+                    # A sweep in another thread may have come first.
+                    chosen = {n: letter for n, letter in chosen.items() if n in found.dead}
+                    removed = [found.dead.pop(number)[0] for number in chosen]
+                    if action is Sweep.REDRIVE:
+                        found.ready.extend(removed)
+                        found.notify()
+            yield list(chosen.values())
