@@ -35,8 +35,8 @@ def redact(url: str) -> str:
     return scheme + slashes + rest
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
+def suggest(name: str, known: Iterable[str], *, cutoff: float = 0.5) -> str:
     """The end of an error message: the nearest known name, else nothing."""
     by_lower = {candidate.lower(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=cutoff)
     return f"; did you mean {by_lower[nearest[0]]!r}?" if nearest else ""

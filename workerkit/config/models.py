@@ -3,18 +3,28 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
 
 from workerkit.config.fields import (
+    Address,
     AnyCase,
+    Conditions,
+    Count,
     Delay,
-    OneOrMany,
+    Name,
+    Names,
+    NotBoolean,
     PositiveSeconds,
     QueueName,
     Seconds,
     Size,
+    Switch,
     Timeout,
+    Urls,
+    ValuePath,
+    split_address,
 )
+from workerkit.durations import spell
 from workerkit.errors import ConfigError
 from workerkit.text import redact
 
@@ -22,13 +32,15 @@ MIB = 1024 * 1024
 
 
 class Table(BaseModel):
+    # Not `use_attribute_docstrings`, which would parse this file once per class at each start.
     model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        defer_build=True,
-        hide_input_in_errors=True,
-        use_attribute_docstrings=True,
+        extra="forbid", frozen=True, defer_build=True, hide_input_in_errors=True
     )
+
+    def _refuse(self, *keys: str, because: str) -> None:
+        for key in keys:
+            if key in self.model_fields_set:
+                raise ValueError(f"`{key}` has no effect {because}")
 
 
 class TLSSettings(Table):
@@ -39,18 +51,28 @@ class TLSSettings(Table):
     key: Path | None = None
     """The client's private key, unless `cert` holds it."""
 
+    @model_validator(mode="after")
+    def _key_has_certificate(self) -> Self:
+        if self.key and not self.cert:
+            raise ValueError("`key` needs `cert`")
+        return self
+
 
 class WorkerSettings(Table):
-    processes: int = Field(default=1, ge=1, le=1024)
+    processes: Annotated[int, Field(ge=1, le=1024), NotBoolean] = 1
     """Worker processes under the supervisor."""
     shutdown_timeout: Seconds = 25.0
     """How long running handlers get to finish at shutdown."""
-    health: str | None = None
+    health: Address | None = None
     """The `host:port` that serves `/livez` and `/readyz`."""
     max_memory: Size | None = None
     """Replace a process whose resident memory passes this."""
-    max_messages: int | None = Field(default=None, ge=1)
+    max_messages: Count | None = None
     """Replace a process once it has settled this many messages."""
+
+    @property
+    def health_address(self) -> tuple[str, int] | None:
+        return split_address(self.health) if self.health else None
 
 
 class Backoff(Table):
@@ -60,24 +82,40 @@ class Backoff(Table):
     """The first delay, and the step of `linear`."""
     max: Delay | None = None
     """The longest delay before jitter."""
-    factor: float = Field(default=2.0, ge=1, allow_inf_nan=False)
+    factor: Annotated[float, Field(ge=1, allow_inf_nan=False), NotBoolean] = 2.0
     """What `exponential` multiplies by."""
     delays: tuple[Delay, ...] = ()
     """The delays of `schedule`; the last repeats."""
-    jitter: float = Field(default=0.0, ge=0, le=1)
+    jitter: Annotated[float, Field(ge=0, le=1), NotBoolean] = 0.0
     """Up to this fraction of the delay is added at random."""
+
+    @model_validator(mode="after")
+    def _keys_fit_the_kind(self) -> Self:
+        if self.kind != "exponential":
+            self._refuse("factor", because='unless `kind` is "exponential"')
+        if self.kind == "schedule":
+            self._refuse("initial", because="on a schedule, which takes `delays`")
+            if not self.delays:
+                raise ValueError('a schedule needs `delays`, such as ["10s", "1m", "1h"]')
+        elif self.delays:
+            raise ValueError('`delays` has no effect unless `kind` is "schedule"')
+        elif self.max is not None and self.max < self.initial:
+            raise ValueError(
+                f"`max` ({spell(self.max)}) is below `initial` ({spell(self.initial)})"
+            )
+        return self
 
 
 class Rule(Table):
-    raises: Annotated[tuple[str, ...], OneOrMany] = ()
+    raises: Names = ()
     """Exception classes, as import paths or built-in names; subclasses match too."""
     returns: Any = None
     """A returned value, or a list of them."""
-    when: dict[str, Any] = {}
+    when: Conditions = {}
     """Attribute or key paths, each to a value, a list of values, or `{ min, max }`."""
     outcome: Annotated[Literal["accept", "discard", "requeue", "retry"], AnyCase]
     """What becomes of the message."""
-    max_attempts: int | None = Field(default=None, ge=1)
+    max_attempts: Count | None = None
     """In place of the policy's."""
     backoff: Backoff | None = None
     """In place of the policy's."""
@@ -87,18 +125,43 @@ class Rule(Table):
     """Recorded on the dead letter."""
     annotations: dict[str, Any] = {}
     """Added to the message."""
-    delay_from: str | None = None
+    delay_from: ValuePath | None = None
     """A path to the delay: seconds, a timedelta, a datetime or an HTTP date."""
     max_delay: Delay = 3600.0
     """The cap on `delay_from`."""
+
+    @property
+    def spends_attempt(self) -> bool:
+        if self.failed is None:
+            return self.outcome == "retry" or bool(self.raises)
+        return self.failed
+
+    @model_validator(mode="after")
+    def _keys_fit_the_outcome(self) -> Self:
+        if self.raises and self.returns is not None:
+            raise ValueError("a rule takes `raises` or `returns`, not both")
+        if not self.raises and self.returns in (None, []):
+            raise ValueError("a rule needs `raises` or `returns`")
+        here = f'when `outcome` is "{self.outcome}"'
+        if self.outcome != "retry":
+            self._refuse("backoff", "delay_from", because=here)
+        if self.outcome in ("accept", "discard"):
+            self._refuse("failed", "max_attempts", because=here)
+        if self.outcome == "accept":
+            self._refuse("annotations", because=here)
+        if not self.spends_attempt:
+            self._refuse("max_attempts", because="unless `failed` is true")
+        if self.delay_from is None:
+            self._refuse("max_delay", because="without `delay_from`")
+        return self
 
 
 class PolicySettings(Table):
     """A named policy takes the keys that it does not set from `default`."""
 
-    max_attempts: int = Field(default=20, ge=1)
+    max_attempts: Count = 20
     """Runs before a failing message is dead-lettered, the first included."""
-    max_crashes: int = Field(default=3, ge=1)
+    max_crashes: Count = 3
     """Deaths of its process, while it ran alone, before a message is dead-lettered."""
     backoff: Backoff = Field(default_factory=lambda: Backoff(max=600.0, jitter=0.2))
     """The delay before each retry."""
@@ -107,23 +170,23 @@ class PolicySettings(Table):
 
 
 class BreakerSettings(Table):
-    failures: int = Field(default=20, ge=1)
+    failures: Count = 20
     """Failed calls in a row that pause the queue."""
     cooldown: PositiveSeconds = 30.0
     """The pause before one message is tried."""
 
 
 class SequenceSettings(Table):
-    header: str = Field(default="seq", min_length=1)
+    header: Name = "seq"
     """The header with the sequence number."""
-    key: str | None = None
+    key: Name | None = None
     """The header whose every value has a sequence of its own."""
     recap_timeout: PositiveSeconds = 10.0
     """How long to wait for a recap before asking again."""
 
 
 class Replicas(Table):
-    count: int = Field(default=1, ge=1)
+    count: Count = 1
     """Replicas that must have each publish and settlement."""
     timeout: PositiveSeconds = 1.0
     """How long to wait for them."""
@@ -134,16 +197,16 @@ class RedisSettings(Table):
     """The consumer group; another group is another subscriber."""
     start: Annotated[Literal["oldest", "new"], AnyCase] = "oldest"
     """Where a new group starts to read."""
-    body_field: str = Field(default="body", min_length=1)
+    body_field: Name = "body"
     """The stream field that holds the body."""
     trim: bool | None = None
     """Delete entries that every group has settled; unset, only in streams that workerkit made."""
-    replicas: Replicas | None = None
+    replicas: Annotated[Replicas | None, Switch] = None
     """Wait for replicas before confirming."""
 
 
 class Binding(Table):
-    exchange: str = Field(min_length=1)
+    exchange: Name
     """The exchange to bind to."""
     key: str = ""
     """The binding key."""
@@ -154,7 +217,7 @@ class RabbitMQSettings(Table):
     """Whether workerkit may create queues, exchanges and bindings."""
     bindings: tuple[Binding, ...] = ()
     """Exchanges that feed the queue."""
-    dead_queue: str | None = None
+    dead_queue: QueueName | None = None
     """The queue for dead letters; `NAME.dead` if unset."""
     dead_letter: Annotated[Literal["workerkit", "broker"], AnyCase] = "workerkit"
     """`broker` leaves discards to an existing queue's own dead-letter exchange."""
@@ -165,9 +228,9 @@ class RabbitMQSettings(Table):
 class QueueSettings(Table):
     policy: str = "default"
     """The policy that decides outcomes."""
-    concurrency: int = Field(default=16, ge=1, le=100_000)
+    concurrency: Annotated[int, Field(ge=1, le=100_000), NotBoolean] = 16
     """Handler calls running at once, per process."""
-    prefetch: int = Field(default=1000, ge=1)
+    prefetch: Count = 1000
     """The most messages held unsettled; raised to what `concurrency` or a batch needs."""
     prefetch_bytes: Size = 64 * MIB
     """The same by size, as near as the broker allows."""
@@ -175,13 +238,13 @@ class QueueSettings(Table):
     """The limit on one handler call; `false` for none."""
     visibility: PositiveSeconds = 30.0
     """The lease, renewed for as long as a worker holds the message."""
-    size: int = Field(default=100, ge=1)
+    size: Count = 100
     """The most messages in a batch."""
     wait: Seconds = 0.05
     """How long a batch waits to fill."""
-    breaker: BreakerSettings | None = None
+    breaker: Annotated[BreakerSettings | None, Switch] = None
     """Pause the queue while its handler keeps failing."""
-    sequence: SequenceSettings | None = None
+    sequence: Annotated[SequenceSettings | None, Switch] = None
     """Handle messages in the order of their numbers, and detect gaps."""
     redis: RedisSettings = Field(default_factory=RedisSettings)
     """Read on Redis only."""
@@ -190,7 +253,7 @@ class QueueSettings(Table):
 
 
 class Settings(Table):
-    url: Annotated[tuple[str, ...], OneOrMany] = Field(default=(), repr=False)
+    url: Urls = Field(default=(), repr=False)
     """The broker, or a list of its nodes to fail over between."""
     password: SecretStr | None = None
     """In place of a password in the URL."""
@@ -198,7 +261,7 @@ class Settings(Table):
     """The password of the Redis Sentinels."""
     tls: TLSSettings = Field(default_factory=TLSSettings)
     """Certificates for `rediss://` and `amqps://`."""
-    app: str | None = None
+    app: Name | None = None
     """The app that a bare `workerkit run` starts, as `module:name`."""
     max_message_size: Size = 15 * MIB
     """The largest body that can be published."""
@@ -209,11 +272,12 @@ class Settings(Table):
     policies: dict[str, PolicySettings] = {}
     """Policies by name."""
 
-    @model_validator(mode="after")
-    def _one_kind_of_broker(self) -> Self:
-        if len({url.partition("://")[0].lower() for url in self.url}) > 1:
-            raise ValueError("every node in `url` must have the same scheme")
-        return self
+    @field_validator("url")
+    @classmethod
+    def _one_kind_of_broker(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
+        if len({url.partition("://")[0] for url in urls}) > 1:
+            raise ValueError("every node must have the same scheme")
+        return urls
 
     @property
     def scheme(self) -> str:

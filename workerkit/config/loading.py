@@ -1,0 +1,161 @@
+"""Adds up every source of settings, strongest first, and remembers where each value came from."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from workerkit.config.fields import check_queue_name
+from workerkit.config.layers import Layer, read_environment, read_file
+from workerkit.config.models import QueueSettings, Settings
+from workerkit.config.problems import Key, config_error, first_problem
+from workerkit.errors import ConfigError
+from workerkit.text import suggest
+
+DEFAULT_FILE = "workerkit.toml"
+_SQLITE = "sqlite:///"
+
+
+@dataclass(frozen=True)
+class Sources:
+    """What code and the command line say. `load` adds the file and the environment."""
+
+    config: str | os.PathLike[str] | None = None  # App(config=)
+    url: str | Sequence[str] | None = field(default=None, repr=False)  # App(url=)
+    decorators: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by queue
+    command_config: Path | None = None  # --config
+    command_line: Mapping[str, Any] = field(default_factory=dict, repr=False)  # nested as the file
+    default_url: str | None = None
+
+
+@dataclass(frozen=True)
+class Loaded:
+    settings: Settings
+    file: Path | None = None
+    layers: Sequence[Layer] = field(default=(), repr=False)
+
+    def origin(self, *key: str | int) -> str:
+        """The source that set this key; "default" if none did."""
+        depth, source = _nearest(self.layers, key)
+        return source if depth == len(key) else "default"
+
+    def error(self, key: Key, problem: str) -> ConfigError:
+        """Blames the source of the key, or else of the table nearest around it."""
+        return config_error(_nearest(self.layers, key)[1], key, problem)
+
+
+def load(sources: Sources) -> Loaded:
+    """Raises ConfigError for the first thing that is wrong. Having no URL is not one."""
+    # Imported late: it is slow to import, and `--help` and a supervisor's start do not need it.
+    from workerkit.config import stack
+
+    file = _find_file(sources)
+    weak = [read_file(file)] if file else []
+    weak.append(Layer.of("decorator", {"queues": sources.decorators}))
+    if sources.default_url:
+        weak.append(Layer.of("default", {"url": sources.default_url}))
+    strong = [Layer.of("command line", sources.command_line)]
+    if sources.url is not None:
+        strong.append(Layer.of("App(url=)", {"url": sources.url}))
+    # Read twice, since one variable may name the policy that another one fills in.
+    layers = strong + weak
+    for _ in range(2):
+        names = _names([layer for layer in layers if layer.reach(("policies",)) == 0], weak)
+        layers = [*strong, *read_environment(stack.environment(), names), *weak]
+    try:
+        settings = stack.merge(layers)
+    except ValidationError as error:
+        key, problem = first_problem(error)
+    else:
+        loaded = Loaded(_anchor(settings, file.parent if file else Path()), file, layers)
+        _check_policy_names(loaded)
+        _check_connection(loaded)
+        return loaded
+    # Raised out here, so that it is not chained to an error that holds passwords.
+    raise config_error(_nearest(layers, key)[1], key, problem)
+
+
+def check_decorator_arguments(queue: str, arguments: Mapping[str, Any]) -> None:
+    """Raises ConfigError for what is wrong whatever the other sources say. Does no I/O."""
+    key: Key = ()
+    try:
+        check_queue_name(queue)
+        if arguments:
+            layer = Layer.of("decorator", {"queues": {queue: arguments}})
+            QueueSettings.model_validate(layer.values["queues"][queue])
+        return
+    except ValidationError as error:
+        key, problem = first_problem(error)
+        key = ("queues", queue, *key)
+    except ValueError as error:
+        problem = str(error)
+    raise config_error("decorator", key, problem)
+
+
+def _find_file(sources: Sources) -> Path | None:
+    named = sources.command_config or sources.config or os.environ.get("WORKERKIT_CONFIG")
+    if named or os.path.lexists(DEFAULT_FILE):
+        return Path(os.path.expanduser(named or DEFAULT_FILE)).absolute()
+    return None
+
+
+def _nearest(layers: Sequence[Layer], key: Key) -> tuple[int, str]:
+    """The strongest of the layers that have most of `key`, and how much of it that is."""
+    # A list is never merged, so all that is in it comes from the layer that set it.
+    end = next((at for at, part in enumerate(key) if isinstance(part, int)), len(key))
+    layer = max(layers, key=lambda layer: layer.reach(key[:end]), default=None)
+    depth = layer.reach(key) if layer else 0
+    return depth, layer.source if layer and depth else "default"
+
+
+def _names(*groups: Sequence[Layer]) -> dict[str, set[str]]:
+    """The queues and policies that the layers define or refer to."""
+    names = {"queues": set(), "policies": {"default"}}
+    for layer in (layer for group in groups for layer in group):
+        for section, known in names.items():
+            tables = layer.values.get(section)
+            for name, table in tables.items() if isinstance(tables, dict) else ():
+                known.add(name)
+                if isinstance(table, dict) and isinstance(table.get("policy"), str):
+                    names["policies"].add(table["policy"])
+    return names
+
+
+def _anchor(settings: Settings, folder: Path) -> Settings:
+    """Make paths absolute, so that they mean the same in every process and after a chdir."""
+
+    def absolute(path: str | Path) -> Path:
+        return (folder / os.path.expanduser(path)).absolute()
+
+    def absolute_url(url: str) -> str:
+        path = url.removeprefix(_SQLITE)
+        return url if path in (url, "", ":memory:") else _SQLITE + absolute(path).as_posix()
+
+    tls = settings.tls.model_copy(
+        update={key: absolute(path) for key, path in settings.tls if path}
+    )
+    return settings.model_copy(update={"url": tuple(map(absolute_url, settings.url)), "tls": tls})
+
+
+def _check_policy_names(loaded: Loaded) -> None:
+    known = ["default", *loaded.settings.policies]
+    for name, queue in loaded.settings.queues.items():
+        if queue.policy not in known:
+            hint = suggest(queue.policy, known) or f"; add a [policies.{queue.policy}] table"
+            raise loaded.error(("queues", name, "policy"), f"unknown policy {queue.policy!r}{hint}")
+
+
+def _check_connection(loaded: Loaded) -> None:
+    settings = loaded.settings
+    if not settings.url or not any(path for _, path in settings.tls):
+        return
+    scheme = settings.scheme
+    driver, plus, mode = scheme.partition("+")
+    if driver in ("redis", "amqp"):
+        raise loaded.error(("tls",), f"{scheme}:// is not encrypted; use {driver}s{plus}{mode}://")
+    # A test may point a production file at a local backend, which has no wire to protect.
+    if driver in ("memory", "sqlite") and loaded.origin("url") == loaded.origin("tls"):
+        raise loaded.error(("tls",), f"has no effect on {scheme}://")

@@ -1,0 +1,164 @@
+"""From what a handler returned or raised to a verdict. No method raises, whatever it is given."""
+
+from collections.abc import Sequence
+
+from workerkit.annotations import NO_ANNOTATIONS, Annotations
+from workerkit.clock import Clock
+from workerkit.config.models import Backoff, PolicySettings
+from workerkit.durations import MAX_DELAY
+from workerkit.errors import BadResult
+from workerkit.message import Cause, Death, History, Message
+from workerkit.outcomes import Accept, Discard, Outcome, Requeue, Retry
+from workerkit.policy.backoff import Curve, Step
+from workerkit.policy.failures import format_traceback, sole_leaf, summarize, tidy, type_name
+from workerkit.policy.rules import ReadyRule
+from workerkit.settlements import Burial, Return, Verdict
+
+_MAX_REASON = 1000
+_RETRY = Retry()
+_REPEATED_REQUEUE = Curve(Backoff.model_construct(initial=0.01, max=1.0))
+
+
+class Policy:
+    def __init__(
+        self, name: str, settings: PolicySettings, rules: Sequence[ReadyRule], clock: Clock
+    ) -> None:
+        self.name = name
+        self.max_attempts = settings.max_attempts
+        self.max_crashes = settings.max_crashes
+        self.backoff = Curve(settings.backoff)
+        self.rules = tuple(rules)
+        self._error_rules = [rule for rule in rules if rule.classes]
+        self._value_rules = [rule for rule in rules if not rule.classes]
+        self._clock = clock
+
+    def returned(self, message: Message, value: object) -> Verdict:
+        if value is None:
+            return None
+        try:
+            return self._returned(message, value)
+        except BaseException as error:  # from a subclass of an outcome, say
+            return self.raised(message, error)
+
+    def raised(self, message: Message, error: BaseException) -> Verdict:
+        leaf = sole_leaf(error)
+        for rule in self._error_rules:
+            if rule.matches_error(leaf):
+                return self._apply(message, rule.outcome, rule, leaf, error)
+        return self._apply(message, _RETRY, error=error)
+
+    def bury(
+        self, message: Message, cause: Cause, reason: str, error: BaseException | None = None
+    ) -> Burial:
+        """A dead letter for a delivery on which no handler ran."""
+        history = message.history
+        unfinished = {Cause.CRASHED: history.deaths, Cause.ABANDONED: history.abandoned}
+        attempts = history.failures + unfinished.get(cause, 0)
+        return self._burial(message, cause, reason, error, attempts)
+
+    def describe_rules(self) -> list[str]:
+        """A line for each rule, in the order that they are tried."""
+        return [
+            str(rule) if rule.policy == self.name else f"{rule} (from {rule.policy})"
+            for rule in self.rules
+        ]
+
+    def timetable(self) -> list[Step]:
+        """When each retry runs, without jitter. Past 30 retries, the first 29 and the last."""
+        return self.backoff.timetable(self.max_attempts)
+
+    def _returned(self, message: Message, value: object) -> Verdict:
+        # `type`, because `isinstance` would run a proxy object's `__class__`.
+        kind = type(value)
+        if issubclass(kind, type):
+            if issubclass(value, BaseException):  # type: ignore[arg-type]
+                raise BadResult(f"the handler returned the exception class {value!r}")
+            if issubclass(value, Outcome):  # type: ignore[arg-type]
+                return self._apply(message, value())  # type: ignore[operator]
+        elif issubclass(kind, Outcome):
+            return self._apply(message, value)  # type: ignore[arg-type]
+        elif issubclass(kind, BaseException):
+            return self.raised(message, value)  # type: ignore[arg-type]
+        for rule in self._value_rules:
+            if rule.matches_value(value):
+                return self._apply(message, rule.outcome, rule, value)
+        return None
+
+    def _apply(
+        self,
+        message: Message,
+        outcome: Outcome,
+        rule: ReadyRule | None = None,
+        subject: object = None,
+        error: BaseException | None = None,
+    ) -> Verdict:
+        if isinstance(outcome, Accept):
+            return None
+        if not isinstance(outcome, (Retry, Requeue, Discard)):
+            raise BadResult("an outcome must be Accept, Discard, Requeue or Retry")
+        history, notes = message.history, outcome.annotations
+        attempt = history.failures + 1
+        if isinstance(outcome, Discard):
+            reason = outcome.reason or _reason(rule, error, "")
+            return self._burial(message, Cause.DISCARDED, reason, error, attempt, notes)
+        limit = (rule and rule.settings.max_attempts) or self.max_attempts
+        if outcome.failed and attempt >= limit:
+            reason = _reason(rule, error, f"{type(outcome).__name__} on the last attempt")
+            return self._burial(message, Cause.EXHAUSTED, reason, error, attempt, notes)
+        if isinstance(outcome, Requeue):
+            requeues = history.requeues + 1
+            delay = _REPEATED_REQUEUE.base(history.requeues) if history.requeues else 0.0
+        else:
+            requeues = 0
+            delay = self._retry_delay(outcome, attempt, rule, subject)
+        if delay > MAX_DELAY:
+            # No broker holds it that long, and a shorter delay would run it early.
+            reason = "Retry(at=) is more than 45 days away, the longest delay"
+            return self._burial(message, Cause.DISCARDED, reason, error, attempt, notes)
+        after = History(
+            failures=attempt if outcome.failed else history.failures,
+            requeues=requeues,
+            deaths=history.deaths,
+            abandoned=history.abandoned,
+            redelivered=True,
+            redriven=history.redriven,
+        )
+        return Return(message, after, message.annotations.merged(notes), delay)
+
+    def _retry_delay(
+        self, retry: Retry, attempt: int, rule: ReadyRule | None, subject: object
+    ) -> float:
+        if retry.after is not None:
+            return retry.after
+        if retry.at is not None:
+            return max(0.0, retry.at.timestamp() - self._clock.unix_time())
+        if rule is None:
+            return self.backoff.delay(attempt)
+        asked = rule.delay_from(subject, self._clock.unix_time())
+        return (rule.curve or self.backoff).delay(attempt) if asked is None else asked
+
+    def _burial(
+        self,
+        message: Message,
+        cause: Cause,
+        reason: str,
+        error: BaseException | None,
+        attempts: int,
+        notes: Annotations = NO_ANNOTATIONS,
+    ) -> Burial:
+        death = Death(
+            cause, tidy(reason, _MAX_REASON, keep="\n\t"), attempts, self._clock.unix_time()
+        )
+        if error is not None:
+            death = death._replace(
+                error_type=type_name(sole_leaf(error)), traceback=format_traceback(error)
+            )
+        return Burial(message, death, message.annotations.merged(notes))
+
+
+def _reason(rule: ReadyRule | None, error: BaseException | None, otherwise: str) -> str:
+    if rule and rule.settings.reason:
+        return rule.settings.reason
+    if error is not None:
+        return summarize(error)
+    return str(rule) if rule else otherwise
