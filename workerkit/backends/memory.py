@@ -196,7 +196,7 @@ class MemoryConsumer(Consumer):
     async def settle(self, settlements: Settlements) -> list[Message]:
         await checkpoint()
         queue = self._queue
-        lost = []
+        lost: list[Message] = []
 
         def remove(message: Message) -> _Stored | None:
             lease: _Lease = message.receipt
@@ -229,7 +229,7 @@ class MemoryConsumer(Consumer):
     async def renew(self, messages: Sequence[Message], lease: float) -> list[Message]:
         await checkpoint()
         queue = self._queue
-        lost = []
+        lost: list[Message] = []
         with queue.lock:
             now = self._clock.now()
             expires = now + lease
