@@ -1,0 +1,156 @@
+"""The database file: its format, how it is opened, and what SQLite's errors mean."""
+
+import os
+import sqlite3
+import time
+
+from workerkit.errors import BrokerError, ErrorKind
+from workerkit.text import printable
+
+APPLICATION_ID = int.from_bytes(b"wkit")
+FORMAT_VERSION = 1
+
+# A row of `messages` never changes. One small row in `delayed`, `ready`, `leases` or `dead` says
+# where the message is, so that moving it does not rewrite its body.
+_SCHEMA = (
+    """CREATE TABLE messages (
+        message INTEGER PRIMARY KEY, id TEXT, properties TEXT, sent_ms INTEGER, body BLOB)""",
+    """CREATE TABLE delayed (
+        queue TEXT, due REAL, message INTEGER, size INTEGER, history TEXT, annotations TEXT,
+        PRIMARY KEY (queue, due, message)) WITHOUT ROWID""",
+    """CREATE TABLE ready (
+        queue TEXT, position INTEGER, message INTEGER, size INTEGER, history TEXT, annotations TEXT,
+        PRIMARY KEY (queue, position)) WITHOUT ROWID""",
+    # `lease` is never used twice, which is what fences a holder that lost its message.
+    """CREATE TABLE leases (
+        lease INTEGER PRIMARY KEY AUTOINCREMENT, holder INTEGER, role TEXT, alone INTEGER,
+        expires REAL,
+        queue TEXT, position INTEGER, message INTEGER, size INTEGER, history TEXT, annotations TEXT
+    )""",
+    "CREATE INDEX leases_by_expiry ON leases (queue, expires)",
+    """CREATE TABLE dead (
+        number INTEGER PRIMARY KEY AUTOINCREMENT,
+        queue TEXT, message INTEGER, size INTEGER, annotations TEXT, death TEXT)""",
+    "CREATE INDEX dead_by_queue ON dead (queue)",
+    """CREATE TABLE sole (
+        queue TEXT PRIMARY KEY, holder INTEGER, term INTEGER, expires REAL) WITHOUT ROWID""",
+    "CREATE TABLE counter AS SELECT 1 AS next",
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT_VERSION}",
+)
+_PRAGMAS = (
+    "synchronous = FULL",
+    "fullfsync = ON",  # on macOS, a plain fsync stops short of the disk
+    "secure_delete = FAST",  # some builds would write every accepted body again, as zeros
+    "temp_store = MEMORY",
+    f"journal_size_limit = {32 * 1024 * 1024}",
+)
+_KINDS = {
+    sqlite3.SQLITE_BUSY: ErrorKind.CONNECTION,
+    sqlite3.SQLITE_PROTOCOL: ErrorKind.CONNECTION,
+    sqlite3.SQLITE_CANTOPEN: ErrorKind.NOT_ENTITLED,
+    sqlite3.SQLITE_PERM: ErrorKind.NOT_ENTITLED,
+    sqlite3.SQLITE_READONLY: ErrorKind.NOT_ENTITLED,
+    sqlite3.SQLITE_CORRUPT: ErrorKind.UNSUPPORTED,
+    sqlite3.SQLITE_NOTADB: ErrorKind.UNSUPPORTED,
+}
+
+
+def _code(error: Exception) -> int:
+    """SQLite's primary result code, or 0 for an error that is not SQLite's."""
+    code: int = getattr(error, "sqlite_errorcode", 0)
+    return code & 0xFF
+
+
+def is_locked(error: Exception) -> bool:
+    return _KINDS.get(_code(error)) is ErrorKind.CONNECTION
+
+
+def may_have_committed(error: Exception) -> bool:
+    """A failed write leaves a transaction unfinished, but a failed sync leaves it in doubt."""
+    name = getattr(error, "sqlite_errorname", None)
+    return _code(error) == sqlite3.SQLITE_IOERR and name != "SQLITE_IOERR_WRITE"
+
+
+class File:
+    """One connection, made when it is needed. Locks are never waited for here."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._connection: sqlite3.Connection | None = None
+        self._inode: int | None = None
+
+    def connect(self) -> sqlite3.Connection:
+        if self._connection is None:
+            # Not only its own thread closes it: so does a thread that is about to fork.
+            connection = sqlite3.connect(
+                self.path, timeout=0, isolation_level=None, check_same_thread=False
+            )
+            try:
+                self._prepare(connection)
+            except BaseException:
+                connection.close()
+                raise
+            self._connection, self._inode = connection, self._inode_now()
+        elif self._inode != self._inode_now():
+            # SQLite would go on confirming writes that no other process could ever read.
+            raise self.error("the file was deleted or replaced while in use", ErrorKind.NOT_FOUND)
+        return self._connection
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+    def _inode_now(self) -> int | None:
+        try:
+            return os.stat(self.path).st_ino
+        except FileNotFoundError:
+            return None
+
+    def _prepare(self, connection: sqlite3.Connection) -> None:
+        blank = self._is_blank(connection)  # first, so that someone else's file is left as it is
+        for pragma in _PRAGMAS:
+            connection.execute(f"PRAGMA {pragma}")
+        if connection.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
+            raise self.error("SQLite cannot use a write-ahead log here", ErrorKind.UNSUPPORTED)
+        if blank:
+            connection.execute("BEGIN IMMEDIATE")
+            if self._is_blank(connection):  # another process may have come first
+                for statement in _SCHEMA:
+                    connection.execute(statement)
+                # Receipts from an earlier file at this path must match no lease in this one.
+                seed = time.time_ns() // 1000
+                connection.execute("INSERT INTO sqlite_sequence VALUES ('leases', ?)", (seed,))
+            connection.execute("COMMIT")
+
+    def _is_blank(self, connection: sqlite3.Connection) -> bool:
+        """Raises unless the file is blank, or ours and in this format."""
+        application, version, tables = connection.execute(
+            """SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
+            FROM pragma_application_id, pragma_user_version"""
+        ).fetchone()
+        if not (application or version or tables):
+            return True
+        if application != APPLICATION_ID:
+            problem = "this database is not workerkit's; give the queues a file of their own"
+        elif version != FORMAT_VERSION:
+            problem = f"it has format {version}, and this workerkit reads only {FORMAT_VERSION}"
+        else:
+            return False
+        raise self.error(problem, ErrorKind.UNSUPPORTED)
+
+    def error(self, problem: str, kind: ErrorKind, code: str | None = None) -> BrokerError:
+        return BrokerError(printable(f"{self.path}: {problem}"), kind, code=code, subject=self.path)
+
+    def translate(self, error: Exception) -> BrokerError:
+        """A new error each time, since each caller adds its own traceback."""
+        if isinstance(error, BrokerError):
+            return BrokerError(str(error), error.kind, code=error.code, subject=error.subject)
+        problem, kind = str(error), _KINDS.get(_code(error), ErrorKind.REFUSED)
+        if _code(error) == sqlite3.SQLITE_CANTOPEN:
+            if not os.path.isdir(os.path.dirname(self.path)):
+                problem, kind = "its folder does not exist", ErrorKind.NOT_FOUND
+            elif os.path.isdir(self.path):
+                problem, kind = "this is a folder, not a file", ErrorKind.UNSUPPORTED
+        return self.error(problem, kind, getattr(error, "sqlite_errorname", None))
