@@ -1,0 +1,157 @@
+"""One subscriber's leases. Waiting leases nothing, so it can be abandoned at any moment."""
+
+import asyncio
+import itertools
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import anyio
+import anyio.lowlevel
+
+from workerkit.backends.redis.connection import Connection
+from workerkit.backends.redis.entries import Reader, dump_history
+from workerkit.backends.redis.nodes import checked
+from workerkit.backends.redis.store import Store, milliseconds
+from workerkit.backends.seam import Consumer, Role
+from workerkit.backends.stored import dump_annotations, dump_death
+from workerkit.errors import BrokerError
+from workerkit.message import Message
+from workerkit.settlements import Settlements
+
+_TRIM = {True: "yes", False: "no", None: "ours"}
+# An answer this often, even an empty one, shows that a waiting connection is alive.
+_BLOCK = 10.0
+
+
+class RedisConsumer(Consumer):
+    def __init__(self, store: Store, role: Role) -> None:
+        self._store = store
+        self._role = role
+        self._reader = Reader(store.queue, store.settings.body_field)
+        self._owner = secrets.token_hex(8)
+        self._name = self._name_for(store.visibility)
+        self._serials = itertools.count()
+        self._start: str | bytes = store.start
+        self._server_term = 0
+        self._missed_reply = False
+        self._watcher: Connection | None = None
+        self._watch: asyncio.Future[Any] | None = None
+        self._watched = 0
+
+    async def attach(self) -> None:
+        position = await self._store.run("attach", self._name, self._start)
+        if self._start == "$":
+            self._start = position  # a group that has to be made again skips nothing more
+
+    async def receive(
+        self, count: int, *, max_bytes: int, lease: float, wait: float | None
+    ) -> list[Message]:
+        deadline = anyio.current_time() + (float("inf") if wait is None else wait)
+        name = self._name_for(lease)
+        while True:
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            await self._store.nodes.lane(self._store.slot)  # connecting can still be cancelled
+            with anyio.CancelScope(shield=True):
+                messages, idle = await self._take(name, count, max_bytes)
+            left = deadline - anyio.current_time()
+            if messages or left <= 0:
+                return messages
+            due_in, *cursors = idle
+            await self._wait(min(left, due_in / 1000), cursors)
+
+    async def settle(self, settlements: Settlements) -> list[Message]:
+        arguments: list[Any] = [message.receipt[0] for message in settlements.accepted]
+        for message, history, annotations, delay in settlements.returned:
+            state = f"{dump_history(history)} {dump_annotations(annotations)}"
+            arguments += _move("return", message, state, milliseconds(delay))
+        for message, death, annotations in settlements.buried:
+            arguments += _move("bury", message, dump_annotations(annotations), dump_death(death))
+        for message in settlements.released:
+            arguments += _move("release", message, "", "")
+        trim, accepted = _TRIM[self._store.settings.trim], len(settlements.accepted)
+        stale = await self._store.run(
+            "settle", self._name, trim, accepted, *arguments, replicate=True
+        )
+        messages = settlements.messages() if stale else []
+        return [messages[position] for position in stale]
+
+    async def renew(self, messages: Sequence[Message], lease: float) -> list[Message]:
+        receipts = [message.receipt[0] for message in messages]
+        stale = await self._store.run("renew", self._name_for(lease), *receipts)
+        return [messages[position] for position in stale]
+
+    async def mark_alone(self, message: Message) -> Message | None:
+        held = await self._store.run("mark_alone", self._name, message.receipt[0])
+        return message if held else None
+
+    async def close(self) -> None:
+        self._stop_watching()
+        await self._store.run("close", self._name)
+
+    def _name_for(self, lease: float) -> str:
+        return self._store.consumer_name(self._role.value, self._owner, lease)
+
+    async def _take(self, name: str, count: int, max_bytes: int) -> tuple[list[Message], list[Any]]:
+        """Messages, or else what `_wait` needs."""
+        store = self._store
+        if self._watch is not None and self._watch.done():
+            self._watch = None  # whatever it announced is about to be seen
+        # Messages leased in a reply that never came would be passed by newer ones, so a sole
+        # consumer then starts over from the oldest that is unsettled.
+        start_over, self._missed_reply = self._missed_reply, True
+        token = f"{name}:{next(self._serials)}"
+        copies, entries, more, term, *idle = await store.run(
+            "take", name, token, count, max(max_bytes, 1), int(start_over)
+        )
+        self._missed_reply = False
+        if term != self._server_term:
+            self._server_term = term
+            self.term += 1
+        if more:
+            # What is leased already must be returned; a lasting fault will meet the next call.
+            with suppress(BrokerError):
+                group = ("GROUP", store.group, name, "COUNT", more)
+                if reply := await store.ask("XREADGROUP", *group, "STREAMS", store.queue, ">"):
+                    entries += reply[0][1]
+        messages = self._reader.first_deliveries(entries)
+        return (self._reader.redeliveries(copies) + messages if copies else messages), idle
+
+    async def _wait(self, seconds: float, cursors: list[bytes]) -> None:
+        """Until the bell rings, the stream grows (if it has a cursor), or the time has passed."""
+        store = self._store
+        address = (await store.nodes.lane(store.slot)).address
+        blocked_elsewhere = self._watch is not None and self._watched != len(cursors)
+        if self._watcher and (
+            self._watcher.failure or self._watcher.address != address or blocked_elsewhere
+        ):
+            self._stop_watching()
+        if self._watcher is None:
+            self._watcher = await store.nodes.connect(address)
+        watcher = self._watcher
+        # A read left over from an earlier wait is as good as a new one: nothing has come since.
+        if self._watch is None:
+            keys = (store.bell, store.queue)[: len(cursors)]
+            read = ("XREAD", "COUNT", 1, "BLOCK", milliseconds(_BLOCK), "STREAMS", *keys, *cursors)
+            self._watch, self._watched = watcher.ask(read), len(cursors)
+        watch = self._watch
+        await asyncio.wait([watch], timeout=seconds)
+        if watch.done():
+            try:
+                checked(watch.result(), watcher, store.queue)
+            except BrokerError as error:
+                if error.code not in ("MOVED", "ASK", "TRYAGAIN"):
+                    raise
+
+    def _stop_watching(self) -> None:
+        if self._watcher is not None:
+            self._watcher.close()
+        self._watcher = self._watch = None
+
+
+def _move(action: str, message: Message, first: str, second: str | int) -> tuple[Any, ...]:
+    receipt, fields, *is_copy = message.receipt
+    if is_copy:
+        return action, receipt, first, second, 0
+    return action, receipt, first, second, len(fields), *fields

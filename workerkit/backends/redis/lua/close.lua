@@ -1,0 +1,10 @@
+-- Gives up all that a consumer holds, and removes it. Keys: see queue.lua.
+-- ARGV: group, consumer.
+
+ignore_memory_limit()
+local expected = first_score(due)
+evict(function(_, its_owner) return its_owner == owner end)
+local was_active = call('HGET', control, 'sole') == owner
+if was_active then call('HDEL', control, 'sole', 'sole_until') end
+if was_active or first_score(due) < expected then ring() end
+return 0

@@ -1,0 +1,7 @@
+-- Notes that a message runs alone in its process. Keys: see queue.lua.
+-- ARGV: group, consumer, receipt. Returns whether it is still held.
+
+ignore_memory_limit()
+local key = held(ARGV[3])
+if key then call('SADD', alone, key) end
+return key and 1 or 0

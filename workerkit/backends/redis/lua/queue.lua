@@ -1,0 +1,70 @@
+-- Every script begins with this file. All keys are in the stream's Cluster slot.
+--
+-- For all groups:
+local stream = KEYS[1]   -- QUEUE                  stream  each published message, once
+local meta = KEYS[2]     -- {QUEUE}:meta           hash    format, made, grouped, serial
+local delayed = KEYS[3]  -- {QUEUE}:delayed        zset    serial and fields -> when to append them
+local large = KEYS[4]    -- {QUEUE}:large          zset    "ID SIZE" of big entries -> time in ID
+local bell = KEYS[5]     -- {QUEUE}:bell           stream  one entry; a new one wakes all who wait
+-- For one group, and not passed to send.lua:
+local control = KEYS[6]  -- {QUEUE}:GROUP:control  hash    check_at, sole, sole_until, term
+local entries = KEYS[7]  -- {QUEUE}:GROUP:entries  hash    copy -> MessagePack of {ID, fields}
+local states = KEYS[8]   -- {QUEUE}:GROUP:states   hash    copy -> "HISTORY ANNOTATIONS"
+local due = KEYS[9]      -- {QUEUE}:GROUP:due      zset    copy that waits -> when it is ready
+local leases = KEYS[10]  -- {QUEUE}:GROUP:leases   zset    copy that is held -> end of its lease
+local holders = KEYS[11] -- {QUEUE}:GROUP:holders  hash    copy that is held -> its lease's token
+local alone = KEYS[12]   -- {QUEUE}:GROUP:alone    set     IDs and copies that run alone
+local dead = KEYS[13]    -- {QUEUE}:GROUP:dead     stream  entry, annotations, death
+--
+-- Times are the server's, in milliseconds. A script that fails is not rolled back, so each one
+-- writes a message to its new place before it removes it from the old.
+
+local call = redis.call
+local FORMAT = '1'
+local LARGE = 65536
+
+local format, made = unpack(call('HMGET', meta, 'format', 'made'))
+if format and format ~= FORMAT then
+  return redis.error_reply('FORMAT it is stored in format ' .. format ..
+    ', and this workerkit reads format ' .. FORMAT)
+end
+
+local time = call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+
+-- `now` is rounded down, so one more keeps a delay from ending early.
+local function after(delay)
+  return delay > 0 and now + delay + 1 or now
+end
+
+local function first_score(key)
+  return tonumber(call('ZRANGE', key, 0, 0, 'WITHSCORES')[2]) or math.huge
+end
+
+local function ring()
+  call('XADD', bell, 'MAXLEN', 1, '*', 'ring', '')
+end
+
+local function size_of(fields)
+  local size = 0
+  for i = 2, #fields, 2 do size = size + #fields[i] end
+  return size
+end
+
+local function append(body_field, body, label_field, label)
+  local id = call('XADD', stream, '*', body_field, body, label_field, label)
+  local size = #body + #label
+  if size >= LARGE then call('ZADD', large, id:match('%d+'), id .. ' ' .. size) end
+end
+
+-- Call before the stream is written to. Returns whether it exists already.
+local function stamp()
+  local exists = call('EXISTS', stream) == 1
+  if not exists then
+    call('HSET', meta, 'format', FORMAT, 'made', 1)
+    call('HDEL', meta, 'grouped')
+  elseif not format then
+    call('HSET', meta, 'format', FORMAT)
+  end
+  return exists
+end

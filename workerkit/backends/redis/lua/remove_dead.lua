@@ -1,0 +1,19 @@
+-- Purges or redrives dead letters. Keys: see queue.lua.
+-- ARGV: group, consumer, the history to redrive with or '' to purge, IDs in `dead`.
+-- Returns the positions, from 0, of those that were still there.
+
+local history, removed = ARGV[3], {}
+
+ignore_memory_limit()
+for i = 4, #ARGV do
+  local letter = history ~= '' and call('XRANGE', dead, ARGV[i], ARGV[i])[1]
+  if letter then
+    local packed, annotations = letter[2][2], letter[2][4]
+    local copy = store_copy(cmsgpack.unpack(packed)[1], packed)
+    call('HSET', states, copy, history .. ' ' .. annotations)
+    call('ZADD', due, now, copy)
+  end
+  if call('XDEL', dead, ARGV[i]) == 1 then removed[#removed + 1] = i - 4 end
+end
+if history ~= '' and #removed > 0 then ring() end
+return removed

@@ -1,0 +1,25 @@
+-- Restarts leases, at the length in the consumer's name. Keys: see queue.lua.
+-- ARGV: group, consumer, receipts. Returns the positions, from 0, of those not held.
+
+local LAST_ID = '18446744073709551615-0'
+local stale = {}
+
+ignore_memory_limit()
+if role == 'sole' and call('HGET', control, 'sole') == owner then
+  call('HSET', control, 'sole_until', after(lease))
+end
+for i = 3, #ARGV do
+  local key, is_copy = held(ARGV[i])
+  if not key then
+    stale[#stale + 1] = i - 3
+  elseif is_copy then
+    call('ZADD', leases, after(lease), key)
+  elseif call('XRANGE', stream, key, key)[1] then
+    call('XCLAIM', stream, group, name, 0, key, 'JUSTID')
+  else
+    -- XCLAIM would drop a deleted entry's lease. An empty read shows that its holder is alive.
+    call('XREADGROUP', 'GROUP', group, pending(key)[2], 'STREAMS', stream, LAST_ID)
+  end
+end
+if #stale < #ARGV - 2 then check_by(after(lease)) end
+return stale

@@ -1,0 +1,97 @@
+-- Settles the messages that are still held, then trims the stream. Keys: see queue.lua.
+-- ARGV: group, consumer, trim ('yes', 'no' or 'ours'), N, N receipts to accept, and for each other
+-- message: action, receipt, two values, F, F fields. The fields come from the client, since
+-- someone may have deleted the entry. Returns the positions, from 0, of those not held.
+--
+--   'return'   state, delay
+--   'bury'     annotations, death
+--   'release'  '', ''
+
+local stale = {}
+local soonest = math.huge
+
+local function remove(key, is_copy)
+  end_lease(key, is_copy)
+  if is_copy then
+    call('HDEL', entries, key)
+    call('HDEL', states, key)
+  end
+end
+
+local function move(action, key, is_copy, first, second, fields)
+  local packed = not is_copy and cmsgpack.pack({ key, fields })
+  if action == 'bury' then
+    packed = packed or call('HGET', entries, key)
+    call('XADD', dead, '*', 'entry', packed, 'annotations', first, 'death', second)
+    return remove(key, is_copy)
+  end
+  local state, at = first, 0
+  if action == 'release' then state = state_after(key, is_copy) else at = after(tonumber(second)) end
+  local copy = is_copy and key or store_copy(key, packed)
+  call('HSET', states, copy, state)
+  call('ZADD', due, at, copy)
+  end_lease(key, is_copy)
+  soonest = math.min(soonest, at)
+end
+
+local function precedes(a, b)
+  local a_ms, a_sequence = a:match('(%d+)-(%d+)')
+  local b_ms, b_sequence = b:match('(%d+)-(%d+)')
+  if a_ms == b_ms then a, b = a_sequence, b_sequence else a, b = a_ms, b_ms end
+  return #a < #b or (#a == #b and a < b)
+end
+
+local function oldest_unsettled(found)
+  if found.pending > 0 then return call('XPENDING', stream, found.name, '-', '+', 1)[1][1] end
+  local ms, sequence = found['last-delivered-id']:match('(%d+)-(%d+)')
+  -- Lua cannot count in numbers of more digits; the last entry then stays until the next one.
+  return ms .. '-' .. (#sequence < 14 and sequence + 1 or sequence)
+end
+
+local function trim()
+  if call('EXISTS', stream) == 0 then return end
+  local floor
+  for _, found in ipairs(records(call('XINFO', 'GROUPS', stream))) do
+    local id = oldest_unsettled(found)
+    if not floor or precedes(id, floor) then floor = id end
+  end
+  if not floor then return end
+  call('ZREMRANGEBYSCORE', large, '-inf', floor:match('%d+'))
+  if ARGV[3] == 'yes' or (ARGV[3] == 'ours' and made) then call('XTRIM', stream, 'MINID', floor) end
+end
+
+ignore_memory_limit()
+local any_alone = call('EXISTS', alone) == 1
+-- XACK is its own fence, unless a poller's lease may have run out.
+local in_time = role ~= 'poll' or now < check_at
+local accepted = tonumber(ARGV[4])
+
+for i = 5, 4 + accepted do
+  local key, is_copy = ARGV[i], false
+  if in_time and key:byte() < 64 then
+    if call('XACK', stream, group, key) == 0 then key = nil end
+  else
+    key, is_copy = held(key)
+    if key then remove(key, is_copy) end
+  end
+  if not key then stale[#stale + 1] = i - 5 elseif any_alone then call('SREM', alone, key) end
+end
+
+local i, position = 5 + accepted, accepted
+local expected = i <= #ARGV and first_score(due)
+while i <= #ARGV do
+  local fields = {}
+  for j = 1, tonumber(ARGV[i + 4]) do fields[j] = ARGV[i + 4 + j] end
+  local key, is_copy = held(ARGV[i + 1])
+  if key then
+    move(ARGV[i], key, is_copy, ARGV[i + 2], ARGV[i + 3], fields)
+    if any_alone then call('SREM', alone, key) end
+  else
+    stale[#stale + 1] = position
+  end
+  i, position = i + 5 + #fields, position + 1
+end
+if expected and soonest < expected then ring() end
+
+trim()
+return stale

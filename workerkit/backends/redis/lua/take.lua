@@ -1,0 +1,146 @@
+-- Leases what is ready: lost messages, then retries, then the stream. Keys: see queue.lua.
+-- ARGV: group, consumer, token, count, bytes, '1' to start a new term of a sole consumer.
+-- Returns {copies, entries, how many more entries to read, term}, and if it leased nothing, also
+-- {time until something is due, the bell's last ID, the group's last ID unless it stands by}.
+--
+-- Passing entries through Lua costs several times what reading them does, so this takes only
+-- enough to judge their size, and the client reads the rest with a plain XREADGROUP.
+
+local token, count, bytes = ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5])
+local SAMPLE = 4
+local CHUNK = 16
+local HORIZON = 5000
+local term = 0
+
+local function nothing_until(moment, cursor)
+  local rung = call('XREVRANGE', bell, '+', '-', 'COUNT', 1)[1]
+  local wait = math.max(0, math.min(moment - now, HORIZON))
+  return { {}, {}, 0, term, wait, rung and rung[1] or '0-0', cursor }
+end
+
+-- Reclaims no more than this call can lease: until then, a late worker may still settle.
+local function reclaim_overdue_entries()
+  local next_check, wanted, room = now + HORIZON, count, bytes
+  for _, consumer in ipairs(consumers()) do
+    local its_role, _, its_lease = parse(consumer.name)
+    its_lease = its_lease or lease
+    if consumer.pending > 0 then
+      for _, row in ipairs(call('XPENDING', stream, group, 'IDLE', math.max(0, its_lease - HORIZON),
+        '-', '+', consumer.pending, consumer.name)) do
+        local id, left = row[1], its_lease + 1 - row[3]
+        if left > 0 or wanted == 0 or room <= 0 then
+          next_check = math.min(next_check, now + left)
+          if left <= 0 then break end
+        else
+          local entry = call('XRANGE', stream, id, id)[1]
+          -- An entry that someone deleted cannot be renewed, and its holder has the only copy.
+          if entry or consumer.idle > its_lease then
+            reclaim_entry(id, entry, its_role or 'worker')
+            if entry then wanted, room = wanted - 1, room - size_of(entry[2]) end
+          end
+        end
+      end
+    elseif its_role and consumer.idle > HORIZON then
+      call('XGROUP', 'DELCONSUMER', stream, group, consumer.name)
+    end
+  end
+  check_at = next_check
+  call('HSET', control, 'check_at', check_at)
+end
+
+local function lease_copies()
+  local copies = {}
+  for _, copy in ipairs(call('ZRANGEBYSCORE', due, '-inf', now, 'LIMIT', 0, count)) do
+    if bytes <= 0 then break end
+    local packed = call('HGET', entries, copy)
+    if packed then
+      local entry = cmsgpack.unpack(packed)
+      call('HSET', holders, copy, token)
+      call('ZADD', leases, after(lease), copy)
+      copies[#copies + 1] = { copy .. ' ' .. token, entry[2], entry[1],
+        call('HGET', states, copy) or FRESH .. ' ' }
+      count, bytes = count - 1, bytes - size_of(entry[2])
+    end
+    call('ZREM', due, copy)
+  end
+  return copies
+end
+
+local function append_delayed()
+  local wanted, room = count, bytes
+  while wanted > 0 and room > 0 do
+    local members = call('ZRANGEBYSCORE', delayed, '-inf', now, 'LIMIT', 0, CHUNK)
+    if #members == 0 then return end
+    for _, member in ipairs(members) do
+      append(cmsgpack.unpack(member:sub(17)))
+      call('ZREMRANGEBYRANK', delayed, 0, 0)
+      wanted, room = wanted - 1, room - #member
+    end
+  end
+end
+
+-- How many entries after `id` fit, if they are like those seen or are the large ones announced.
+local function fitting(id, largest)
+  local limit, room = math.min(count, math.floor(bytes / largest)), bytes
+  if limit <= 0 then return 0 end
+  for i, member in ipairs(call('ZRANGEBYSCORE', large, id:match('%d+'), '+inf', 'LIMIT', 0, limit)) do
+    room = room - member:match(' (%d+)')
+    if room < 0 then return i - 1 end
+  end
+  return limit
+end
+
+local function lease_entries()
+  local taken, step, largest = {}, 1, 1
+  while true do
+    local reply = call('XREADGROUP', 'GROUP', group, name, 'COUNT', step, 'STREAMS', stream, '>')
+    local read = reply and reply[1][2] or {}
+    for _, entry in ipairs(read) do
+      local size = size_of(entry[2])
+      taken[#taken + 1] = entry
+      count, bytes, largest = count - 1, bytes - size, math.max(largest, size)
+    end
+    if #read < step then return taken, 0 end
+    local more = fitting(taken[#taken][1], largest)
+    -- A sole consumer reads only here, where it is known to be the active one.
+    if more == 0 or (role ~= 'sole' and #taken >= SAMPLE and more > CHUNK) then
+      return taken, more
+    end
+    step = math.min(more, #taken < SAMPLE and SAMPLE - 1 or CHUNK)
+  end
+end
+
+ignore_memory_limit()
+-- Fails if the stream or the group is gone, before anything is leased.
+call('XPENDING', stream, group, '0-0', '0-0', 1)
+
+if role == 'sole' then
+  local active, active_until, its_term = unpack(call('HMGET', control, 'sole', 'sole_until', 'term'))
+  if active and active ~= owner and tonumber(active_until) > now then
+    return nothing_until(tonumber(active_until))
+  end
+  term = tonumber(its_term)
+  if active ~= owner or ARGV[6] == '1' then
+    evict(function(its_role) return its_role == 'sole' end)
+    term = math.max(now, (term or 0) + 1)
+  end
+  call('HSET', control, 'sole', owner, 'sole_until', after(lease), 'term', term)
+end
+
+if check_at <= now then reclaim_overdue_entries() end
+for _, copy in ipairs(call('ZRANGEBYSCORE', leases, '-inf', now, 'LIMIT', 0, count)) do
+  reclaim_copy(copy)
+end
+
+local copies, taken, more = lease_copies(), {}, 0
+if count > 0 and bytes > 0 then
+  append_delayed()
+  taken, more = lease_entries()
+end
+if #copies + #taken > 0 then
+  check_by(after(lease))
+  return { copies, taken, more, term }
+end
+local soonest = math.min(check_at, first_score(due), first_score(leases), first_score(delayed))
+if role == 'sole' then soonest = math.min(soonest, now + math.ceil(lease / 3)) end
+return nothing_until(soonest, find_group()['last-delivered-id'])

@@ -1,0 +1,214 @@
+"""Finds the primary that serves a queue, and keeps the connections to it."""
+
+import asyncio
+import ssl
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+import anyio
+
+from workerkit.backends.redis.connection import Connection
+from workerkit.backends.redis.failures import link_failure, refusal
+from workerkit.backends.redis.url import Address, Login, parse_target
+from workerkit.config import Settings
+from workerkit.errors import BrokerError, ConfigError, ErrorKind
+
+_OLDEST = (6, 2)
+_CONNECT_TIMEOUT = 5.0
+_SEARCH_TIMEOUT = 20.0
+
+
+def checked(reply: Any, connection: Connection, subject: str | None = None) -> Any:
+    """The reply itself, unless it is an error."""
+    if not isinstance(reply, Exception):
+        return reply
+    if isinstance(reply, BrokerError):
+        raise BrokerError(str(reply), reply.kind, code=reply.code, subject=subject)
+    error = refusal(reply, connection.address, subject)
+    if error.code in ("READONLY", "MASTERDOWN", "LOADING", "CLUSTERDOWN", "NOAUTH"):
+        connection.close(error)  # so that the next call looks for the primary again
+    raise error
+
+
+class Nodes:
+    """A lane is a connection that calls share. Calls that block need a lane of their own."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.target = parse_target(settings)
+        self.is_cluster = self.target.mode == "cluster"
+        self._settings = settings
+        self._tls: ssl.SSLContext | None = None
+        if not self.target.secure and any(settings.tls.model_dump().values()):
+            raise ConfigError("`tls` is set, but redis:// does not use it: write rediss://")
+        self._known = list(self.target.addresses)
+        self._owners: dict[int, Address] = {}
+        self._lanes: dict[tuple[Address | None, Hashable], Connection] = {}
+        self._opening: dict[tuple[Address | None, Hashable], asyncio.Task[Any]] = {}
+        self._connections: WeakSet[Connection] = WeakSet()
+
+    async def lane(self, slot: int, name: Hashable = None, block: float = 0.0) -> Connection:
+        key = self._owners.get(slot), name
+        connection = self._lanes.get(key)
+        if connection is not None and not connection.failure:
+            return connection
+        # All who need it wait for one attempt, so an outage does not queue them behind each other.
+        if key not in self._opening:
+            self._opening[key] = asyncio.create_task(self._open_lane(key, block))
+        opened: Connection | BrokerError = await asyncio.shield(self._opening[key])
+        if isinstance(opened, BrokerError):
+            self.forget(slot)
+            raise BrokerError(str(opened), opened.kind, code=opened.code)
+        return opened
+
+    def moved(self, slot: int, reply: Exception, source: Address) -> None:
+        host, _, port = str(reply).split()[2].rpartition(":")
+        self._owners[slot] = Address(host or source.host, int(port))
+
+    def forget(self, slot: int) -> None:
+        self._owners.pop(slot, None)
+
+    async def close(self) -> None:
+        opening = list(self._opening.values())
+        for task in opening:
+            task.cancel()
+        for connection in list(self._connections):
+            connection.close()
+        with anyio.CancelScope(shield=True):
+            await asyncio.gather(*opening, return_exceptions=True)
+            await asyncio.sleep(0)  # sockets are closed on the loop's next turn
+        self._opening.clear()
+
+    async def connect(self, address: Address, block: float = 0.0) -> Connection:
+        """A connection to a node that can take writes, or in a Cluster redirect them."""
+        connection, hello = await self._greet(address, self.target.login, block)
+        try:
+            self._check_server(address, hello)
+        except BrokerError:
+            connection.close()
+            raise
+        return connection
+
+    async def _open_lane(
+        self, key: tuple[Address | None, Hashable], block: float
+    ) -> Connection | BrokerError:
+        try:
+            if key[0] is not None:
+                connection = await self.connect(key[0], block)
+            else:
+                reach = self._ask_sentinel if self.target.mode == "sentinel" else self.connect
+                connection = await self._first_to_answer(partial(reach, block=block))
+                if self.is_cluster:
+                    await self._learn_cluster(connection)
+            self._lanes[key] = connection
+            return connection
+        except BrokerError as error:
+            return error
+        finally:
+            self._opening.pop(key, None)
+
+    async def _first_to_answer(
+        self, reach: Callable[[Address], Awaitable[Connection]]
+    ) -> Connection:
+        errors: list[BrokerError] = []
+        with anyio.move_on_after(_SEARCH_TIMEOUT):
+            for address in list(self._known):
+                # To the back of the list, so that a search that fails goes on with the next.
+                self._known = [*_without(self._known, address), address]
+                try:
+                    connection = await reach(address)
+                except BrokerError as error:
+                    errors.append(error)
+                    continue
+                if not self.is_cluster:
+                    self._known = [address, *_without(self._known, address)]
+                return connection
+        # A refusal says more than a node that is down.
+        telling = [error for error in errors if error.kind is not ErrorKind.CONNECTION]
+        text = "; ".join(map(str, errors)) or "no Redis node answered in time"
+        raise telling[0] if telling else BrokerError(text, ErrorKind.CONNECTION)
+
+    async def _ask_sentinel(self, address: Address, block: float) -> Connection:
+        secret, service = self._settings.sentinel_password, self.target.service
+        login = Login(password=secret.get_secret_value() if secret else "")
+        sentinel, _ = await self._greet(address, login)
+        try:
+            reply = await sentinel.ask(("SENTINEL", "get-master-addr-by-name", service))
+        finally:
+            sentinel.close()
+        if not checked(reply, sentinel):
+            text = f"the Sentinel at {address} knows no service {service!r}"
+            raise BrokerError(text, ErrorKind.NOT_FOUND, subject=service)
+        return await self.connect(Address(reply[0].decode(), int(reply[1])), block)
+
+    async def _learn_cluster(self, connection: Connection) -> None:
+        """Note the other nodes, to turn to when those in the URL are down."""
+        ranges = await connection.ask(("CLUSTER", "SLOTS"))
+        if isinstance(ranges, list):
+            nodes = [node for _, _, *serving in ranges for node in serving if node[0]]
+            found = [Address(node[0].decode(), node[1]) for node in nodes]
+            current = dict.fromkeys([*self.target.addresses, *found])
+            kept = [address for address in self._known if address in current]
+            self._known = list(dict.fromkeys([*kept, *current]))
+
+    async def _greet(
+        self, address: Address, login: Login, block: float = 0.0
+    ) -> tuple[Connection, dict[bytes, Any]]:
+        connection = Connection(address, block)
+        self._connections.add(connection)
+        secret = ("AUTH", login.user or "default", login.password)
+        try:
+            with anyio.fail_after(_CONNECT_TIMEOUT):
+                await asyncio.get_running_loop().create_connection(
+                    lambda: connection, *address, ssl=self._tls_context()
+                )
+                hello = ("HELLO", 2, *(secret if login.user or login.password else ()))
+                reply = await connection.ask((*hello, "SETNAME", "workerkit"))
+                if isinstance(reply, Exception) and "unknown command" in str(reply):
+                    raise _too_old(address)
+                checked(reply, connection)
+                if login.database:
+                    checked(await connection.ask(("SELECT", login.database)), connection)
+        except BaseException as error:
+            connection.close()
+            if isinstance(error, OSError):
+                cause = "it did not answer in time" if isinstance(error, TimeoutError) else error
+                raise link_failure(cause, address) from None
+            raise
+        return connection, dict(zip(reply[::2], reply[1::2], strict=True))
+
+    def _check_server(self, address: Address, hello: dict[bytes, Any]) -> None:
+        if tuple(map(int, hello[b"version"].split(b".")[:2])) < _OLDEST:
+            raise _too_old(address)
+        mode = hello[b"mode"].decode()
+        if mode != ("cluster" if self.is_cluster else "standalone"):
+            scheme = "rediss" if self.target.secure else "redis"
+            scheme += "" if mode == "standalone" else f"+{mode}"
+            text = f"Redis at {address} runs in {mode} mode: begin the url with {scheme}://"
+            raise BrokerError(text, ErrorKind.UNSUPPORTED)
+        if not self.is_cluster and hello[b"role"] != b"master":
+            text = f"Redis at {address} is a read-only replica"
+            raise BrokerError(text, ErrorKind.CONNECTION, code="READONLY")
+
+    def _tls_context(self) -> ssl.SSLContext | None:
+        if self.target.secure and self._tls is None:
+            tls = self._settings.tls
+            try:
+                context = ssl.create_default_context(cafile=tls.ca)
+                if tls.cert:
+                    context.load_cert_chain(tls.cert, tls.key, password="")
+            except OSError as error:
+                files = ", ".join(str(path) for path in (tls.ca, tls.cert, tls.key) if path)
+                raise BrokerError(f"tls: cannot load {files}: {error}", ErrorKind.TLS) from None
+            self._tls = context
+        return self._tls
+
+
+def _without(addresses: Sequence[Address], unwanted: Address) -> list[Address]:
+    return [address for address in addresses if address != unwanted]
+
+
+def _too_old(address: Address) -> BrokerError:
+    text = f"the server at {address} is older than Redis 6.2, which workerkit needs"
+    return BrokerError(text, ErrorKind.UNSUPPORTED)
