@@ -1,0 +1,240 @@
+"""The SQLite backend's file: where it is, whose it is, and what happens when it is in trouble."""
+
+import os
+import sqlite3
+from contextlib import closing
+
+import anyio
+import pytest
+
+from workerkit.backends import Outgoing, Sweep
+from workerkit.backends.sqlite import database, file
+from workerkit.config import Settings
+from workerkit.errors import BrokerError, ConfigError, ErrorKind
+from workerkit.settlements import Burial, Return
+from workerkit.testing.conformance import Rig, Subject
+from workerkit.testing.conformance.rig import DEATH, LONG, ids, numbered
+from workerkit.testing.conformance.settling import FAILED, NOTES
+
+
+def subject(url):
+    return Subject(Settings(url=url), "q")
+
+
+async def ping(path):
+    backend = subject(f"sqlite:///{path}").build()
+    async with backend.open():
+        await backend.ping()
+
+
+def sql(path, *statements):
+    with closing(sqlite3.connect(path, isolation_level=None)) as connection:
+        return [connection.execute(statement).fetchall() for statement in statements][-1]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "queues.db"
+
+
+@pytest.fixture
+async def rig(path):
+    async with Rig.open(subject(f"sqlite:///{path}")) as rig:
+        yield rig
+
+
+@pytest.mark.parametrize("name", ["a b.db", "100%25#1&x=y.db", "日本.db"])
+async def test_the_path_is_taken_literally(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    await ping(name)
+    await ping(tmp_path / name)
+    assert os.listdir(tmp_path) == [name]
+
+
+@pytest.mark.parametrize(
+    ("url", "advice"),
+    [
+        ("sqlite://queues.db", "sqlite:///relative.db"),
+        ("sqlite://host/queues.db", "sqlite:///relative.db"),
+        ("sqlite:///", "sqlite:///relative.db"),
+        ("sqlite+other:///queues.db", "sqlite:///relative.db"),
+        ("sqlite:///:memory:", "memory://"),
+        (["sqlite:///a.db", "sqlite:///b.db"], "one file"),
+    ],
+)
+def test_a_bad_url_is_refused(url, advice):
+    with pytest.raises(ConfigError, match=advice):
+        subject(url).build()
+
+
+async def test_opening_makes_no_file(rig, path):
+    assert not path.exists()
+
+
+@pytest.mark.parametrize(
+    ("prepare", "problem"),
+    [
+        (lambda path: path.write_text("some notes\n" * 100), "not a database"),
+        (lambda path: sql(path, "CREATE TABLE users (name)"), "not workerkit's"),
+        (
+            lambda path: sql(
+                path, f"PRAGMA application_id = {file.APPLICATION_ID}", "PRAGMA user_version = 2"
+            ),
+            "format 2",
+        ),
+    ],
+)
+async def test_another_file_is_refused_and_left_alone(path, prepare, problem):
+    prepare(path)
+    before = path.read_bytes()
+    with pytest.raises(BrokerError, match=problem) as raised:
+        await ping(path)
+    assert (raised.value.kind, raised.value.subject) == (ErrorKind.UNSUPPORTED, str(path))
+    assert path.read_bytes() == before
+
+
+async def test_a_wrong_place_is_named(tmp_path):
+    with pytest.raises(BrokerError, match="folder does not exist"):
+        await ping(tmp_path / "missing" / "queues.db")
+    with pytest.raises(BrokerError, match="a folder, not a file"):
+        await ping(tmp_path)
+
+
+def test_commits_are_synced_to_a_write_ahead_log(path):
+    with closing(file.File(str(path)).connect()) as connection:
+        assert connection.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+        assert connection.execute("PRAGMA synchronous").fetchone() == (2,)
+
+
+async def test_a_lock_is_waited_out_and_then_reported(rig, path, monkeypatch):
+    await rig.send("before")
+    with closing(sqlite3.connect(path, isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        refused, withdrawn = Outgoing(["refused"], [b""]), Outgoing(["withdrawn"], [b""])
+        with monkeypatch.context() as patch, pytest.raises(BrokerError, match="locked") as raised:
+            patch.setattr(database, "LOCK_WAIT", 0.05)
+            await rig.backend.send("q", refused)
+        assert (raised.value.kind, raised.value.code) == (ErrorKind.CONNECTION, "SQLITE_BUSY")
+        with anyio.move_on_after(0.05):
+            await rig.backend.send("q", withdrawn)
+        assert not refused.maybe_sent
+        assert not withdrawn.maybe_sent
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(rig.send, "patient")
+            await anyio.sleep(0.05)
+            await rig.expect_stats(ready=1)
+            other.execute("COMMIT")
+    assert ids(await rig.receive(await rig.consumer(), 10, 0)) == ["before", "patient"]
+
+
+async def test_a_full_disk_refuses_only_what_does_not_fit(rig, monkeypatch):
+    async def send_too_much():
+        with pytest.raises(BrokerError, match="full") as raised:
+            await rig.backend.send("q", too_much)
+        assert raised.value.kind is ErrorKind.REFUSED
+
+    # Past this limit SQLite fails just as it does when the disk has no room.
+    monkeypatch.setattr(file, "_PRAGMAS", (*file._PRAGMAS, "max_page_count = 300"))
+    consumer = await rig.consumer(on=rig.backend)
+    await rig.send("big", body=b"x" * 800_000)
+    too_much = Outgoing(["too much"], [b"x" * 800_000])
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(rig.send, "a")
+        tasks.start_soon(send_too_much)
+        tasks.start_soon(rig.send, "b")
+    assert not too_much.maybe_sent
+    messages = await rig.receive(consumer, 10, 0)
+    assert ids(messages) == ["big", "a", "b"]
+    assert await rig.settle(consumer, accepted=messages) == []
+    await rig.backend.send("q", too_much)
+    assert ids(await rig.receive(consumer, 10, 0)) == ["too much"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="an open file cannot be deleted")
+async def test_a_deleted_file_is_reported_and_made_again(rig, path):
+    async def delete_soon():
+        await anyio.sleep(0.05)
+        for each in list(path.parent.iterdir()):
+            each.unlink()
+
+    consumer = await rig.consumer(on=rig.backend)
+    await rig.send("old")
+    stale = await rig.take(consumer)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(delete_soon)
+        with pytest.raises(BrokerError, match="deleted") as raised:
+            await rig.take(consumer)
+    assert raised.value.kind is ErrorKind.NOT_FOUND
+    await consumer.attach()
+    await rig.send("new")
+    assert ids(await rig.take(consumer)) == ["new"]
+    assert await rig.settle(consumer, accepted=stale) == stale
+    await rig.expect_stats(held=1)
+
+
+async def test_space_is_reused_and_no_row_is_left(rig, path):
+    consumer = await rig.consumer()
+    pages = []
+    for _ in range(5):
+        await rig.send(*numbered(200), body=b"x" * 3000)
+        messages = await rig.take(consumer, 200)
+        burials = [Burial(message, DEATH, NOTES) for message in messages[100:]]
+        await rig.settle(consumer, accepted=messages[:100], buried=burials)
+        await rig.sweep(Sweep.PURGE)
+        pages.append(sql(path, "PRAGMA page_count")[0][0])
+    assert pages[-1] <= pages[0] + 5
+    for table in ("messages", "ready", "delayed", "leases", "dead"):
+        assert sql(path, f"SELECT * FROM {table}") == []
+
+
+async def test_moving_a_message_does_not_rewrite_its_body(rig, path):
+    consumer = await rig.consumer()
+    await rig.send("a", body=os.urandom(1_000_000))
+    sql(path, "PRAGMA wal_checkpoint(TRUNCATE)")
+    [message] = await rig.take(consumer)
+    await rig.renew(consumer, [message])
+    await consumer.mark_alone(message)
+    await rig.settle(consumer, returned=[Return(message, FAILED, NOTES, 0.001)])
+    await rig.settle(consumer, buried=[Burial(*await rig.take(consumer), DEATH, NOTES)])
+    await rig.sweep(Sweep.REDRIVE)
+    assert os.path.getsize(f"{path}-wal") < 300_000
+
+
+async def test_work_does_not_grow_with_what_is_stored(rig, monkeypatch):
+    """Counts the steps of SQLite's virtual machine, which do not depend on the computer's load."""
+
+    def counted(*args, **kwargs):
+        connection = connect(*args, **kwargs)
+        connection.set_progress_handler(lambda: steps.append(None), 10)
+        return connection
+
+    async def steps_for_one_round():
+        steps.clear()
+        await rig.send("a", "b", "c", "d", "e")
+        await rig.send("f", delay=0.001)
+        await anyio.sleep(0.01)
+        a, b, c, d, e = await rig.take(consumer, 5)
+        await rig.renew(consumer, [a])
+        await rig.settle(
+            consumer,
+            accepted=[a],
+            returned=[Return(b, FAILED, NOTES, 0), Return(c, FAILED, NOTES, LONG)],
+            buried=[Burial(d, DEATH, NOTES)],
+            released=[e],
+        )
+        await rig.settle(consumer, accepted=await rig.take(consumer, 3))
+        return len(steps)
+
+    steps, connect = [], sqlite3.connect
+    monkeypatch.setattr(sqlite3, "connect", counted)
+    consumer = await rig.consumer()
+    await rig.send("first")
+    few = await steps_for_one_round()
+    await rig.settle(consumer, accepted=await rig.receive(consumer, 100, 0))
+    await rig.send(*numbered(1000))
+    burials = [Burial(message, DEATH, NOTES) for message in await rig.take(consumer, 1000)]
+    await rig.settle(consumer, buried=burials)
+    await rig.held(*numbered(1000))
+    await rig.send(*numbered(1000), delay=LONG)
+    await rig.send(*numbered(1000))
+    assert await steps_for_one_round() < few * 1.2
