@@ -128,13 +128,13 @@ class Message:
 
     async def settle(self, outcome: Any) -> None:
         """Settle a polled message. Raises `LeaseLost` if it has gone back to the queue."""
-        await self._polled().settle([self], outcome)
+        await self.polled_by().settle([self], outcome)
 
     async def extend(self, seconds: Duration) -> None:
         """Keep a polled message for this long from now. Raises `LeaseLost` if it is too late."""
-        await self._polled().extend(self, seconds)
+        await self.polled_by().extend(self, seconds)
 
-    def _polled(self) -> Holder:
+    def polled_by(self) -> Holder:
         if not hasattr(self, "holder"):
             raise WorkerkitError(
                 "only a polled message is settled or extended by hand: a handler returns an "

@@ -3,6 +3,7 @@
 A policy has already worked out the counts, annotations and delay; a backend only stores them.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -55,6 +56,21 @@ class Settlements:
             self.returned.append(verdict)
         else:
             self.buried.append(verdict)
+
+    def extend(self, others: "Settlements") -> None:
+        self.accepted += others.accepted
+        self.returned += others.returned
+        self.buried += others.buried
+        self.released += others.released
+
+    def of(self, chosen: Callable[[Message], bool]) -> "Settlements":
+        """Those of the chosen messages."""
+        return Settlements(
+            list(filter(chosen, self.accepted)),
+            [verdict for verdict in self.returned if chosen(verdict.message)],
+            [verdict for verdict in self.buried if chosen(verdict.message)],
+            list(filter(chosen, self.released)),
+        )
 
     def messages(self) -> list[Message]:
         others = [verdict.message for verdict in self.returned]

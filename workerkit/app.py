@@ -1,0 +1,183 @@
+"""The object that a program holds: handlers, settings, a way to publish and a way to run."""
+
+import os
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from dataclasses import replace
+from typing import Any, Generic, Self, Unpack
+
+from typing_extensions import TypeVar
+
+from workerkit.backends import Backend
+from workerkit.client.background import BackgroundPublisher
+from workerkit.client.connection import Connections
+from workerkit.client.deployment import Deployment
+from workerkit.client.encoding import Publication, PublishOptions, many, prepare
+from workerkit.client.queue import Queue
+from workerkit.config import Settings, Sources
+from workerkit.config.fields import check_queue_name
+from workerkit.errors import WorkerkitError
+from workerkit.events import Subscription
+from workerkit.handlers import Handlers
+from workerkit.runtime.handler import Registration
+from workerkit.runtime.plan import Plan, make_plan
+from workerkit.runtime.worker import Worker
+from workerkit.text import suggest
+
+State = TypeVar("State", default=None)
+
+
+class App(Handlers, Generic[State]):
+    """Building one and decorating with it do no I/O; the settings are read when first needed.
+
+    `lifespan(app)` is entered once in each worker process, and what it yields is `app.state`.
+    """
+
+    def __init__(
+        self,
+        config: str | os.PathLike[str] | None = None,
+        *,
+        url: str | Sequence[str] | None = None,
+        lifespan: Callable[["App[Any]"], AbstractAsyncContextManager[State]] | None = None,
+    ) -> None:
+        super().__init__()
+        self.lifespan = lifespan
+        self._state: list[State] = []  # empty outside the lifespan
+        self._worker: Worker | None = None
+        self._connections = Connections(lambda: self._deployment.new_backend())
+        self.deployment = Deployment(Sources(config=config, url=url))
+
+    # Settings
+
+    @property
+    def deployment(self) -> Deployment:
+        """Where the settings come from. Connections that are open keep the ones they have."""
+        return self._deployment
+
+    @deployment.setter
+    def deployment(self, deployment: Deployment) -> None:
+        self._deployment = deployment
+        self._background = BackgroundPublisher(deployment.new_backend)
+
+    @property
+    def settings(self) -> Settings:
+        return self._deployment.settings
+
+    def _add_handler(self, registration: Registration) -> None:
+        super()._add_handler(registration)
+        decorators = {name: each.settings for name, each in self._registry.handlers.items()}
+        sources = replace(self._deployment.sources, decorators=decorators)
+        self.deployment = replace(self._deployment, sources=sources)
+
+    # Publishing and queues
+
+    async def __aenter__(self) -> Self:
+        """Connect, or raise `BrokerError`. Handlers and hooks need no `async with`."""
+        connection = await self._connections.acquire()
+        try:
+            await connection.backend.ping()
+        except BaseException:
+            await self._connections.release()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._connections.release()
+
+    async def publish(
+        self, queue: str, payload: Any, *, id: str | None = None, **options: Unpack[PublishOptions]
+    ) -> str:
+        """Return the message's id once the broker has confirmed it, or raise `PublishError`.
+
+        `bytes` and `str` are sent as they are, and anything else as JSON.
+        """
+        publication = self._prepare(queue, [payload], id, options)
+        return (await self._connections.current().publisher.publish(publication))[0]
+
+    async def publish_many(
+        self, queue: str, payloads: Iterable[Any], **options: Unpack[PublishOptions]
+    ) -> list[str]:
+        """Publish in order, in few round trips. An error says which messages were confirmed."""
+        publication = self._prepare(queue, many(payloads), None, options)
+        return await self._connections.current().publisher.publish(publication)
+
+    def publish_sync(
+        self, queue: str, payload: Any, *, id: str | None = None, **options: Unpack[PublishOptions]
+    ) -> str:
+        """`publish` for plain code. It needs no `with`, and is safe across threads and forks."""
+        return self._background.publish(self._prepare(queue, [payload], id, options))[0]
+
+    def publish_many_sync(
+        self, queue: str, payloads: Iterable[Any], **options: Unpack[PublishOptions]
+    ) -> list[str]:
+        return self._background.publish(self._prepare(queue, many(payloads), None, options))
+
+    def _prepare(
+        self, queue: str, payloads: Iterable[Any], id: str | None, options: PublishOptions
+    ) -> Publication:
+        deployment = self._deployment
+        limit, now = deployment.settings.max_message_size, deployment.clock.unix_time()
+        return prepare(queue, payloads, id, limit, now, **options)
+
+    def queue(self, name: str) -> Queue:
+        return Queue(
+            check_queue_name(name),
+            self._connections,
+            lambda settings: self._deployment.policies[settings.policy],
+        )
+
+    # Running
+
+    @property
+    def state(self) -> State:
+        if not self._state:
+            raise WorkerkitError("app.state exists only in a worker, while its lifespan is entered")
+        return self._state[0]
+
+    def check(self, queues: Collection[str] = ()) -> Plan:
+        """Check handlers, hooks, settings and policies without a broker. Raises `ConfigError`."""
+        deployment = self._deployment
+        return make_plan(
+            self._registry, deployment.loaded, deployment.policies, deployment.clock, queues
+        )
+
+    def worker(self, queues: Collection[str] = ()) -> Worker:
+        """The worker that `run` runs, for callers that want to watch it."""
+        if self._worker is not None and self._worker.running:
+            raise WorkerkitError("this app is running already")
+        plan = self.check(queues)
+        self._worker = Worker(plan, self._deployment.new_backend().system, self._setting)
+        return self._worker
+
+    def run(self, queues: Collection[str] = ()) -> Coroutine[Any, Any, None]:
+        """Await this to handle messages until `stop`; cancelling it drains in the same way.
+
+        It installs no signal handlers. `queues` picks among the handlers.
+        """
+        # Not `async def`, so that `stop` and `subscription` work before the task's first step.
+        return self.worker(queues).run()
+
+    def stop(self) -> None:
+        """Begin a graceful shutdown. Safe from a handler, a hook or any thread."""
+        if self._worker is not None:
+            self._worker.stop()
+
+    def subscription(self, queue: str) -> Subscription:
+        if self._worker is None:
+            raise WorkerkitError("the app has subscriptions only once `run` has been called")
+        subscriptions = self._worker.subscriptions
+        if queue not in subscriptions:
+            raise WorkerkitError(f"no subscription to {queue!r}{suggest(queue, subscriptions)}")
+        return subscriptions[queue]
+
+    @asynccontextmanager
+    async def _setting(self, worker: Worker) -> AsyncIterator[Backend]:
+        async with self._connections.use() as connection:
+            connection.host.add_done_callback(lambda _: worker.stop())
+            state: Any
+            async with self.lifespan(self) if self.lifespan else nullcontext() as state:
+                self._state = [state]
+                try:
+                    yield connection.backend
+                finally:
+                    self._state = []

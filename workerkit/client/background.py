@@ -1,0 +1,97 @@
+"""An event loop in a thread, through which code that has none can publish."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+
+from workerkit.backends import Backend
+from workerkit.client.encoding import Publication
+from workerkit.client.publishing import Publisher
+from workerkit.runtime.loops import new_event_loop
+
+# Held to start or stop a loop and to hand it work, and by a thread that is forking.
+_lock = threading.Lock()
+_running: "set[_LoopThread]" = set()
+
+
+class BackgroundPublisher:
+    """Starts its thread when first used, and ends it when dropped or before a fork."""
+
+    def __init__(self, new_backend: Callable[[], Backend]) -> None:
+        self._new_backend = new_backend
+        self._thread: _LoopThread | None = None
+
+    def publish(self, publication: Publication) -> list[str]:
+        answer: SimpleQueue[asyncio.Task[list[str]]] = SimpleQueue()
+        with _lock:
+            if self._thread is None or self._thread not in _running:
+                self._thread = _LoopThread(self._new_backend())
+                weakref.finalize(self, self._thread.stop).atexit = False
+            self._thread.submit(publication, answer.put)
+        return answer.get().result()
+
+
+class _LoopThread:
+    def __init__(self, backend: Backend) -> None:
+        self._publisher = Publisher(backend)
+        self._loop = new_event_loop()
+        self._stopping = asyncio.Event()
+        self._publishes: set[asyncio.Task[list[str]]] = set()
+        started: SimpleQueue[BaseException | None] = SimpleQueue()
+        # A daemon: every publish is waited for by its caller, so exit has nothing to wait for.
+        self.thread = threading.Thread(
+            target=self._run, args=(backend, started), name="workerkit publisher", daemon=True
+        )
+        self.thread.start()
+        if error := started.get():
+            raise error
+        _running.add(self)
+
+    def submit(
+        self, publication: Publication, answer: Callable[[asyncio.Task[list[str]]], None]
+    ) -> None:
+        def start() -> None:
+            task = self._loop.create_task(self._publisher.publish(publication))
+            self._publishes.add(task)
+            task.add_done_callback(answer)
+            task.add_done_callback(self._publishes.discard)
+
+        self._loop.call_soon_threadsafe(start)
+
+    def stop(self) -> None:
+        _running.discard(self)
+        with suppress(RuntimeError):  # stopped already
+            self._loop.call_soon_threadsafe(self._stopping.set)
+
+    def _run(self, backend: Backend, started: SimpleQueue[BaseException | None]) -> None:
+        async def serve() -> None:
+            async with backend.open():
+                started.put(None)
+                await self._stopping.wait()
+                await asyncio.gather(*self._publishes, return_exceptions=True)
+
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                runner.run(serve())
+        except BaseException as error:
+            started.put(error)
+        finally:
+            _running.discard(self)
+
+
+def _stop_all_before_fork() -> None:
+    """A child must inherit no socket, and above all no open SQLite file, whose locks it lacks."""
+    _lock.acquire()
+    for loop_thread in list(_running):
+        loop_thread.stop()
+        loop_thread.thread.join()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_stop_all_before_fork, after_in_parent=_lock.release, after_in_child=_lock.release
+    )

@@ -1,0 +1,86 @@
+"""An app's way to its broker from one event loop, shared by all that use it there."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+import anyio
+
+from workerkit.backends import Backend
+from workerkit.client.polling import Poller
+from workerkit.client.publishing import Publisher
+from workerkit.errors import WorkerkitError
+
+
+class Connection:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.publisher = Publisher(backend)
+        self.poller = Poller(backend)
+        self.users = 0
+        self._opened = asyncio.Event()
+        self._closing = asyncio.Event()
+        # The backend lives in a task of its own, since its first user may leave before its last.
+        self.host = asyncio.create_task(self._keep_open(), name="workerkit connection")
+        self.host.add_done_callback(lambda _: self._opened.set())
+
+    async def opened(self) -> None:
+        await self._opened.wait()
+        if self.host.done():
+            self.host.result()
+
+    async def close(self) -> None:
+        self._closing.set()
+        with anyio.CancelScope(shield=True):
+            await asyncio.shield(self.host)
+
+    async def _keep_open(self) -> None:
+        async with self.backend.open():
+            self._opened.set()
+            await self._closing.wait()
+            await self.poller.close()
+
+
+class Connections:
+    """One connection for each event loop that is inside `async with app` or `app.run()`."""
+
+    def __init__(self, new_backend: Callable[[], Backend]) -> None:
+        self._new_backend = new_backend
+        self._by_loop: dict[asyncio.AbstractEventLoop, Connection] = {}
+
+    def current(self) -> Connection:
+        try:
+            return self._by_loop[asyncio.get_running_loop()]
+        except KeyError:
+            raise WorkerkitError(
+                "the app is not connected in this event loop: use `async with app:` around this "
+                "call, or `app.publish_sync` where there is no loop"
+            ) from None
+
+    async def acquire(self) -> Connection:
+        loop = asyncio.get_running_loop()
+        if loop not in self._by_loop:
+            self._by_loop[loop] = Connection(self._new_backend())
+        connection = self._by_loop[loop]
+        connection.users += 1
+        try:
+            await connection.opened()
+        except BaseException:
+            await self.release()
+            raise
+        return connection
+
+    async def release(self) -> None:
+        connection = self.current()
+        connection.users -= 1
+        if not connection.users:
+            del self._by_loop[asyncio.get_running_loop()]
+            await connection.close()
+
+    @asynccontextmanager
+    async def use(self) -> AsyncIterator[Connection]:
+        connection = await self.acquire()
+        try:
+            yield connection
+        finally:
+            await self.release()

@@ -1,0 +1,34 @@
+"""Where an app's settings come from and what follows from them, worked out when first needed."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from workerkit.backends import Backend, backend_class
+from workerkit.clock import Clock
+from workerkit.config import Loaded, Settings, Sources, load
+from workerkit.policy import Policy, build_policies
+
+
+@dataclass
+class Deployment:
+    """The commands and the test kit give an app a changed copy: `dataclasses.replace`."""
+
+    sources: Sources
+    clock: Clock = field(default_factory=Clock)
+    backend: type[Backend] | None = None  # in place of the URL's
+
+    @cached_property
+    def loaded(self) -> Loaded:
+        return load(self.sources)
+
+    @cached_property
+    def settings(self) -> Settings:
+        return self.loaded.settings
+
+    @cached_property
+    def policies(self) -> dict[str, Policy]:
+        """Imports the rules' exceptions, which a program that only publishes need not have."""
+        return build_policies(self.loaded, self.clock)
+
+    def new_backend(self) -> Backend:
+        return (self.backend or backend_class(self.settings))(self.settings, self.clock)

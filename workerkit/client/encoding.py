@@ -1,0 +1,198 @@
+"""Checks what a caller wants published and turns it into bytes, before anything is sent."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, TypedDict
+
+from pydantic import BaseModel
+from pydantic_core import to_json
+
+from workerkit.backends import Outgoing
+from workerkit.config.fields import check_queue_name
+from workerkit.durations import Duration, delay_seconds, delay_until, seconds
+from workerkit.errors import PublishError
+from workerkit.message import HeaderValue
+
+_JSON = "application/json"
+_SHORT_TEXT = 255  # bytes; AMQP 0-9-1's limit on ids, header names and routing keys
+_MAX_HEADER_BYTES = 64 * 1024
+_CHUNK_COUNT = 1000
+_CHUNK_BYTES = 4 * 1024 * 1024
+
+_checked_queue = lru_cache(maxsize=1024)(check_queue_name)
+
+
+class PublishOptions(TypedDict, total=False):
+    """The keyword arguments of every way to publish."""
+
+    delay: Duration | None
+    at: datetime | None
+    headers: Mapping[str, HeaderValue] | None
+    content_type: str | None
+    correlation_id: str | None
+    exchange: str | None
+    key: str | None
+    timeout: Duration
+
+
+@dataclass(slots=True)
+class Publication:
+    queue: str
+    ids: list[str]
+    bodies: list[bytes]
+    # By position, for the bodies that are not JSON.
+    raw_types: dict[int, str]
+    headers: dict[str, HeaderValue]
+    content_type: str | None
+    correlation_id: str | None
+    delay: float
+    exchange: str | None
+    key: str | None
+    timeout: float
+
+    def chunks(self) -> Iterator[range]:
+        """Runs of positions that a backend can take in one send."""
+        start, total = 0, len(self.bodies)
+        while start < total:
+            end = min(start + _CHUNK_COUNT, total)
+            while end - start > 1 and sum(map(len, self.bodies[start:end])) > _CHUNK_BYTES:
+                end = (start + end + 1) // 2
+            if self.raw_types:
+                first = self.raw_types.get(start)
+                end = next((i for i in range(start, end) if self.raw_types.get(i) != first), end)
+            yield range(start, end)
+            start = end
+
+    def outgoing(self, positions: list[int] | range) -> Outgoing:
+        return Outgoing(
+            [self.ids[position] for position in positions],
+            [self.bodies[position] for position in positions],
+            self.headers,
+            self.content_type or self.raw_types.get(positions[0], _JSON),
+            self.correlation_id,
+            self.delay,
+            self.exchange,
+            self.key,
+        )
+
+
+def prepare(
+    queue: str,
+    payloads: Iterable[Any],
+    id: str | None,
+    max_size: int,
+    now: float,
+    *,
+    delay: Duration | None = None,
+    at: datetime | None = None,
+    headers: Mapping[str, HeaderValue] | None = None,
+    content_type: str | None = None,
+    correlation_id: str | None = None,
+    exchange: str | None = None,
+    key: str | None = None,
+    timeout: Duration = 30.0,
+) -> Publication:
+    """Raises ValueError or TypeError for a bad argument, and PublishError for a bad payload."""
+    if delay is not None and at is not None:
+        raise ValueError("give either `delay` or `at`, not both")
+    if content_type is not None and not _short("content_type", content_type).isascii():
+        raise ValueError(f"`content_type` must be ASCII, got {content_type!r}")
+    if id == "":
+        raise ValueError("`id` cannot be empty")
+    if key is not None and exchange is None:
+        raise ValueError("`key` is a routing key, and needs an `exchange`")
+    bodies, raw_types = _encode(payloads, max_size)
+    return Publication(
+        _checked_queue(queue),
+        _new_ids(len(bodies)) if id is None else [_short("id", id)],
+        bodies,
+        {} if content_type else raw_types,
+        _checked_headers(headers) if headers else {},
+        content_type,
+        None if correlation_id is None else _short("correlation_id", correlation_id),
+        delay_until(at, now) if at is not None else 0.0 if delay is None else delay_seconds(delay),
+        None if exchange is None else _short("exchange", exchange),
+        None if key is None else _short("key", key),
+        seconds(timeout),
+    )
+
+
+def many(payloads: Iterable[Any]) -> Iterable[Any]:
+    """These can be iterated, but whoever passes one means a single message."""
+    if isinstance(payloads, str | bytes | bytearray | Mapping | BaseModel):
+        kind = type(payloads).__name__
+        raise TypeError(f"expected a collection of payloads, got one {kind}: put it in a list")
+    return payloads
+
+
+def _encode(payloads: Iterable[Any], max_size: int) -> tuple[list[bytes], dict[int, str]]:
+    bodies: list[bytes] = []
+    raw_types: dict[int, str] = {}
+    payloads = list(payloads)
+    problem = None
+    try:
+        for payload in payloads:
+            if not isinstance(payload, _RAW):
+                body = to_json(payload)
+            elif isinstance(payload, str):
+                body, raw_types[len(bodies)] = payload.encode(), "text/plain; charset=utf-8"
+            else:
+                body, raw_types[len(bodies)] = bytes(payload), "application/octet-stream"
+            if len(body) > max_size:
+                problem = f"takes {len(body):,} bytes, and `max_message_size` is {max_size:,}"
+                break
+            bodies.append(body)
+    except (ValueError, RuntimeError) as error:
+        problem = f"cannot be encoded: {error}"
+    if problem:
+        which = "the payload" if len(payloads) == 1 else f"payload {len(bodies)}"
+        text = f"nothing was published, because {which} {problem}"
+        raise PublishError(text, unconfirmed=range(len(payloads)))
+    return bodies, raw_types
+
+
+_RAW = (str, bytes, bytearray, memoryview)
+
+
+def _new_ids(count: int) -> list[str]:
+    """128 random bits each, as a UUID has, at a tenth of its cost."""
+    return os.urandom(16 * count).hex(" ", 16).split()
+
+
+def _short(name: str, text: str) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"`{name}` must be text, got {type(text).__name__}")
+    if len(text.encode()) > _SHORT_TEXT:
+        raise ValueError(f"`{name}` can take {_SHORT_TEXT} bytes at most")
+    return text
+
+
+def _checked_headers(headers: Mapping[str, HeaderValue]) -> dict[str, HeaderValue]:
+    checked: dict[str, HeaderValue] = {}
+    size = 0
+    for name, value in headers.items():
+        size += len(_short("a header's name", name).encode()) + 9
+        match value:
+            case None | bool():
+                pass
+            case str():
+                value = str.__str__(value)
+                size += len(value.encode())
+            case bytes():
+                size += len(value)
+            case int() if -(2**63) <= value < 2**63:
+                value = int(value)
+            case float():
+                value = float(value)
+            case _:
+                raise ValueError(
+                    f"the header {name!r} cannot carry this {type(value).__name__}: "
+                    "use text, bytes, a 64-bit integer, a float, a boolean or None"
+                )
+        checked[name] = value
+    if size > _MAX_HEADER_BYTES:
+        raise ValueError(f"headers can take 64 KiB at most, got {size:,} bytes")
+    return checked

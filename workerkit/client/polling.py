@@ -1,0 +1,247 @@
+"""Hands out messages for the caller to settle, by the same seam and policy that a worker uses."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import anyio
+
+from workerkit.backends import Backend, Consumer, Role
+from workerkit.durations import Duration, seconds, spell
+from workerkit.errors import BrokerError, ErrorKind, LeaseLost, WorkerkitError
+from workerkit.message import FRESH, Envelope, Holder, Message
+from workerkit.outcomes import Accept, Outcome
+from workerkit.policy import Policy
+from workerkit.runtime.backoff import Backoff
+from workerkit.runtime.reports import log_verdict
+from workerkit.runtime.results import past_hope
+from workerkit.runtime.telemetry import QueueTelemetry
+from workerkit.settlements import Settlements
+
+HeadersCodec = Callable[[Any], Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Poll:
+    count: int
+    timeout: float | None
+    visibility: float
+    max_bytes: int
+    auto_acknowledge: bool
+    headers_codec: HeadersCodec | None
+
+
+class Poller:
+    """Keeps consumers between polls: one a queue, and more only while polls overlap."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._idle: defaultdict[str, list[_Leases]] = defaultdict(list)
+        self._all: list[_Leases] = []
+
+    async def poll(self, queue: str, policy: Policy, poll: Poll) -> list[Message]:
+        if not self._idle[queue]:
+            self._all.append(_Leases(self._backend, queue, policy))
+            self._idle[queue].append(self._all[-1])
+        leases = self._idle[queue].pop()
+        try:
+            return await leases.take(poll)
+        finally:
+            self._idle[queue].append(leases)
+
+    async def close(self) -> None:
+        with anyio.move_on_after(3):
+            for leases in self._all:
+                leases.closed = True
+            for leases in self._all:
+                with suppress(BrokerError):
+                    await leases.consumer.close()
+
+
+async def settle_polled(messages: Sequence[Message], outcome: object) -> None:
+    """One round trip, unless overlapping polls spread the messages over consumers."""
+    by_holder: defaultdict[Holder, list[Message]] = defaultdict(list)
+    for message in messages:
+        by_holder[message.polled_by()].append(message)
+    lost = []
+    for holder, held in by_holder.items():
+        try:
+            await holder.settle(held, outcome)
+        except LeaseLost as error:
+            lost += error.ids
+    if lost:
+        raise _lease_lost(lost)
+
+
+class _Settled:
+    """The holder of a message after its first settlement."""
+
+    async def settle(self, messages: list[Message], outcome: Any) -> None:
+        pass
+
+    async def extend(self, message: Message, duration: Duration) -> None:
+        raise LeaseLost(f"message {message.id!r} is settled already", [message.id])
+
+
+_SETTLED = _Settled()
+
+
+class _Leases:
+    def __init__(self, backend: Backend, queue: str, policy: Policy) -> None:
+        self.consumer: Consumer = backend.consumer(queue, Role.POLL)
+        self.closed = False
+        self._clock = backend.clock
+        self._policy = policy
+        self._telemetry = QueueTelemetry(backend.system, queue)
+        self._attached = False
+
+    async def take(self, poll: Poll) -> list[Message]:
+        with self._telemetry.receive() as span:
+            messages = await self._receive_in_time(poll)
+            self._telemetry.received(messages, span)
+        if poll.auto_acknowledge and messages:
+            lost = await self._send(Settlements(accepted=messages))
+            messages = [message for message in messages if message not in lost]
+        if poll.headers_codec is not None:
+            read = partial(_decoded_envelope, poll.headers_codec)
+            messages = [Message(m.queue, m.body, m, read, m.history) for m in messages]
+        holder: Holder = _SETTLED if poll.auto_acknowledge else self
+        for message in messages:
+            message.holder = holder
+        return messages
+
+    async def _receive_in_time(self, poll: Poll) -> list[Message]:
+        started, backoff, failed = self._clock.now(), Backoff(self._clock), False
+
+        def time_left() -> float | None:
+            spent = self._clock.now() - started
+            return None if poll.timeout is None else max(0.0, poll.timeout - spent)
+
+        while True:
+            try:
+                received = await self._receive(poll, time_left())
+                messages = await self._bury_the_hopeless(received)
+            except BrokerError as error:
+                self._attached = False
+                # Even with no time left there is a second try: an idle connection may have died.
+                curable = error.kind is ErrorKind.CONNECTION or error.kind is ErrorKind.NOT_FOUND
+                if not curable or (failed and time_left() == 0):
+                    raise
+                failed = True
+                with self._clock.move_on_after(time_left()):
+                    await backoff.pause()
+                continue
+            if messages or (not received and time_left() == 0):
+                return messages
+
+    async def _receive(self, poll: Poll, wait: float | None) -> list[Message]:
+        if not self._attached:
+            await self.consumer.attach()
+            self._attached = True
+        lease = self._checked_lease(poll.visibility)
+        return await self.consumer.receive(
+            poll.count, max_bytes=poll.max_bytes, lease=lease, wait=wait
+        )
+
+    async def _bury_the_hopeless(self, messages: list[Message]) -> list[Message]:
+        suspect = (past_hope(self._policy, m) for m in messages if m.history is not FRESH)
+        burials = list(filter(None, suspect))
+        if not burials:
+            return messages
+        for burial in burials:
+            log_verdict(burial, None)
+        await self._send(Settlements(buried=burials))
+        buried = {burial.message for burial in burials}
+        return [message for message in messages if message not in buried]
+
+    async def settle(self, messages: list[Message], outcome: Any) -> None:
+        kind = outcome if isinstance(outcome, type) else type(outcome)
+        if not issubclass(kind, Outcome):
+            raise TypeError(f"expected Accept, Discard, Requeue or Retry, got {kind.__name__}")
+        messages = list(dict.fromkeys(messages))
+        settlements = Settlements()
+        if kind is Accept:
+            settlements.accepted += map(_original, messages)
+        else:
+            for message in map(_original, messages):
+                settlements.add(message, self._policy.returned(message, outcome))
+
+        # Marked before the trip, so that a second settlement meanwhile does nothing.
+        for message in messages:
+            message.holder = _SETTLED
+        try:
+            lost = await self._send(settlements)
+        except BaseException:
+            for message in messages:
+                message.holder = self
+            raise
+        if lost:
+            raise _lease_lost([message.id for message in messages if _original(message) in lost])
+
+    async def extend(self, message: Message, duration: Duration) -> None:
+        self._check_open()
+        if await self.consumer.renew([_original(message)], self._checked_lease(seconds(duration))):
+            raise _lease_lost([message.id])
+
+    async def _send(self, settlements: Settlements) -> set[Message]:
+        self._check_open()
+        with self._telemetry.settle(settlements):
+            lost = set(await self.consumer.settle(settlements))
+        self._telemetry.settled(settlements.of(lambda m: m not in lost) if lost else settlements)
+        return lost
+
+    def _checked_lease(self, lease: float) -> float:
+        if lease <= 0:
+            raise ValueError("a lease must be longer than zero")
+        if self.consumer.max_hold is not None and lease > self.consumer.max_hold:
+            raise ValueError(
+                f"a lease of {spell(lease)} is past the {spell(self.consumer.max_hold)} that the "
+                "broker allows: raise both `rabbitmq.consumer_timeout` and the broker's own "
+                "`consumer_timeout`"
+            )
+        return lease
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise WorkerkitError(
+                "settle a polled message inside the `async with app:` that it was polled in; "
+                "this one is delivered again"
+            )
+
+
+class _DecodedHeaders(Mapping[str, Any]):
+    """Decodes on reading, so that one bad header fails where it is read and not the whole poll."""
+
+    def __init__(self, headers: Mapping[str, Any], codec: HeadersCodec) -> None:
+        self._headers = headers
+        self._codec = codec
+
+    def __getitem__(self, name: str) -> Any:
+        return self._codec(self._headers[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._headers)
+
+    def __len__(self) -> int:
+        return len(self._headers)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+def _decoded_envelope(codec: HeadersCodec, original: Message) -> Envelope:
+    envelope = original.envelope
+    return envelope._replace(headers=_DecodedHeaders(envelope.headers, codec))
+
+
+def _original(message: Message) -> Message:
+    """A message with decoded headers is a view of the backend's, which is the one to settle."""
+    return message.receipt if type(message.receipt) is Message else message
+
+
+def _lease_lost(ids: list[str]) -> LeaseLost:
+    which = f"message {ids[0]!r} has" if len(ids) == 1 else f"{len(ids)} messages have"
+    return LeaseLost(f"too late: {which} gone back to the queue", ids)

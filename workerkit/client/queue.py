@@ -1,0 +1,99 @@
+"""One queue, for code that polls it or looks after it."""
+
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from contextlib import aclosing
+from typing import Literal
+
+from workerkit.backends import Sweep
+from workerkit.client.connection import Connections
+from workerkit.client.polling import HeadersCodec, Poll, settle_polled
+from workerkit.config import QueueSettings
+from workerkit.durations import Duration, seconds
+from workerkit.errors import ConfigError
+from workerkit.message import DeadLetter, Message, Stats
+from workerkit.outcomes import Outcome
+from workerkit.policy import Policy
+
+
+class Queue:
+    """Made by `app.queue(name)`. Its methods need `async with app`, or a running worker."""
+
+    def __init__(
+        self, name: str, connections: Connections, policy_of: Callable[[QueueSettings], Policy]
+    ) -> None:
+        self.name = name
+        self._connections = connections
+        self._policy_of = policy_of
+
+    async def poll(
+        self,
+        count: int = 1,
+        *,
+        timeout: Duration | None = 0,
+        visibility: Duration | None = None,
+        acknowledge: Literal["manual", "auto"] = "manual",
+        headers_codec: HeadersCodec | None = None,
+    ) -> list[Message]:
+        """Take what is ready, up to `count`, waiting up to `timeout` (None: no limit) for any.
+
+        A message that is not settled within `visibility` comes back. With `acknowledge="auto"`
+        it is accepted before it is returned, and so is delivered at most once.
+        """
+        if not isinstance(count, int) or count < 1:
+            raise ValueError(f"`count` must be a whole number from 1, got {count!r}")
+        if acknowledge not in ("manual", "auto"):
+            raise ValueError(f'`acknowledge` must be "manual" or "auto", got {acknowledge!r}')
+        connection = self._connections.current()
+        settings = connection.backend.settings.queue(self.name)
+        if settings.sequence:
+            raise ConfigError(f"{self.name!r} has a `sequence`, whose order a poll would break")
+        poll = Poll(
+            count=count,
+            timeout=None if timeout is None else seconds(timeout),
+            visibility=settings.visibility if visibility is None else seconds(visibility),
+            max_bytes=settings.prefetch_bytes,
+            auto_acknowledge=acknowledge == "auto",
+            headers_codec=headers_codec,
+        )
+        return await connection.poller.poll(self.name, self._policy_of(settings), poll)
+
+    async def settle(self, messages: Sequence[Message], outcome: Outcome | type[Outcome]) -> None:
+        """Give polled messages one outcome. `LeaseLost` names those for which it came too late."""
+        await settle_polled(messages, outcome)
+
+    async def stats(self) -> Stats:
+        return await self._connections.current().backend.stats(self.name)
+
+    async def dead_letters(self) -> AsyncGenerator[DeadLetter, None]:
+        """Look at the dead letters without using them up."""
+        async with aclosing(self.sweep(Sweep.LOOK, lambda _: True)) as pages:
+            async for page in pages:
+                for letter in page:
+                    yield letter
+
+    async def redrive(self, ids: Iterable[str] | None = None) -> int:
+        """Send dead letters back to start again at attempt 1; all with None. Says how many."""
+        return await self._sweep_by_id(Sweep.REDRIVE, ids)
+
+    async def purge(self, ids: Iterable[str] | None = None) -> int:
+        """Delete dead letters for good; all with None. Says how many."""
+        return await self._sweep_by_id(Sweep.PURGE, ids)
+
+    def sweep(
+        self, action: Sweep, choose: Callable[[DeadLetter], bool]
+    ) -> AsyncGenerator[list[DeadLetter], None]:
+        """One pass over the dead letters, yielding pages of those that were chosen and acted on."""
+        return self._connections.current().backend.sweep(self.name, action, choose)
+
+    async def _sweep_by_id(self, action: Sweep, ids: Iterable[str] | None) -> int:
+        if isinstance(ids, str):
+            raise TypeError("expected a collection of ids, got one: put it in a list")
+        wanted = None if ids is None else set(ids)
+        if wanted == set():
+            return 0
+        pages = self.sweep(action, lambda letter: wanted is None or letter.id in wanted)
+        async with aclosing(pages):
+            return sum([len(page) async for page in pages])
+
+    def __repr__(self) -> str:
+        return f"<Queue {self.name!r}>"

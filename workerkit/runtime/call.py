@@ -1,0 +1,85 @@
+"""One call of a handler: its messages, and what came of it. Users know it as a `Delivery`."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from enum import Enum, auto
+from types import MappingProxyType
+
+import anyio
+from opentelemetry.trace import Span
+
+from workerkit.clock import Signal
+from workerkit.durations import Duration, seconds
+from workerkit.errors import WorkerkitError
+from workerkit.message import Message
+
+current_call: ContextVar["Call | None"] = ContextVar("current_call", default=None)
+
+
+class Interruption(Enum):
+    TIMEOUT = auto()
+    CANCEL = auto()
+    SHUTDOWN = auto()
+
+
+class Call:
+    # Class-level defaults: one of these is made for every message, and few need more than three.
+    result: object = None  # what the handler returned or raised
+    undecodable: Mapping[int, Exception] = MappingProxyType({})  # by position; left out of the call
+    started = 0.0
+    ended = 0.0
+    done = False
+    interruption: Interruption | None = None
+    given_up = False  # its messages were settled although it would not stop
+    task: "asyncio.Task[None] | None" = None  # while it can be interrupted
+    span: Span | None = None
+    # These are set once a user has a handle on it.
+    finished: Signal | None = None
+    failure: BaseException | None = None
+
+    def __init__(self, messages: Sequence[Message]) -> None:
+        self.messages = messages
+
+    @property
+    def decoded(self) -> Sequence[Message]:
+        """The messages that the handler is given."""
+        if not self.undecodable:
+            return self.messages
+        return [m for index, m in enumerate(self.messages) if index not in self.undecodable]
+
+    def interrupt(self, reason: Interruption) -> None:
+        """Cancel it once, as `asyncio.timeout` does, so that its clean-up can still await."""
+        if self.interruption is None and not self.done:
+            self.interruption = reason
+            if (task := self.task) is not None:
+                task.get_loop().call_soon_threadsafe(self._cancel_task)
+
+    def _cancel_task(self) -> None:
+        # By now the task may have gone on to another call, which must not be hit.
+        if self.task is not None:
+            self.task.cancel()
+
+    def watched(self) -> "Call":
+        self.finished = self.finished or Signal()
+        return self
+
+    @property
+    def is_current(self) -> bool:
+        return current_call.get() is self
+
+    def cancel(self) -> None:
+        self.interrupt(Interruption.CANCEL)
+
+    async def wait(self, timeout: Duration | None = None) -> bool:
+        if self.is_current and not self.done:
+            raise WorkerkitError("a delivery cannot wait for itself; check `is_current` first")
+        assert self.finished is not None
+        with anyio.move_on_after(None if timeout is None else seconds(timeout)):
+            await self.finished.until(lambda: self.done)
+        if isinstance(self.failure, Exception):
+            raise self.failure
+        if self.failure is not None:
+            # Raised as it is, a SystemExit or CancelledError would end the waiter.
+            raise WorkerkitError(f"the handler raised {self.failure!r}") from self.failure
+        return self.done

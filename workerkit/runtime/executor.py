@@ -1,0 +1,138 @@
+"""Runs one call where its handler runs: decode, enter the wrappers, call, keep the result.
+
+Nothing escapes from here: whatever a handler raises becomes `call.result`.
+"""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    ExitStack,
+)
+from typing import Any
+
+from workerkit.errors import ConfigError
+from workerkit.events import Subscription
+from workerkit.message import Message
+from workerkit.runtime.call import Call, current_call
+from workerkit.runtime.handler import Handler, name_of
+from workerkit.runtime.telemetry import QueueTelemetry
+
+Around = Callable[[Message], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
+
+
+def check_arounds(arounds: Sequence[Around], handler: Handler) -> None:
+    for around in arounds:
+        if not handler.is_async and inspect.isasyncgenfunction(inspect.unwrap(around)):
+            raise ConfigError(
+                f"the async `around` {name_of(around)} cannot be entered in the thread of the "
+                f"plain handler {handler.name}: make it a plain context manager"
+            )
+
+
+class Executor:
+    def __init__(
+        self,
+        handler: Handler,
+        arounds: Sequence[Around],
+        telemetry: QueueTelemetry,
+        subscription: Subscription,
+    ) -> None:
+        self._handler = handler
+        self._arounds = arounds
+        self._telemetry = telemetry
+        self._subscription = subscription
+
+    async def run_async(self, call: Call) -> None:
+        current_call.set(call)
+        try:
+            arguments = self._arguments(call)
+            if arguments is None:
+                return
+            if not self._arounds and not self._telemetry.tracing:
+                result = await self._handler.function(*arguments)
+                call.result = result if result is None else await _awaited(result)
+                return
+            async with AsyncExitStack() as stack:
+                stack.enter_context(self._telemetry.process(call))
+                for around in self._arounds:
+                    manager = around(call.decoded[0])
+                    if isinstance(manager, AbstractAsyncContextManager):
+                        await stack.enter_async_context(manager)
+                    else:
+                        stack.enter_context(manager)
+                call.result = await _awaited(self._handler.function(*arguments))
+        except BaseException as error:
+            call.result = error
+
+    def run_plain(self, call: Call, loop: asyncio.AbstractEventLoop) -> None:
+        current_call.set(call)
+        try:
+            arguments = self._arguments(call)
+            if arguments is None:
+                return
+            if not self._arounds and not self._telemetry.tracing:
+                result = self._handler.function(*arguments)
+                call.result = result if result is None else _awaited_on(loop, call, result)
+                return
+            with ExitStack() as stack:
+                stack.enter_context(self._telemetry.process(call))
+                for around in self._arounds:
+                    stack.enter_context(around(call.decoded[0]))  # type: ignore[arg-type]
+                call.result = _awaited_on(loop, call, self._handler.function(*arguments))
+        except BaseException as error:
+            call.result = error
+
+    def _arguments(self, call: Call) -> tuple[Any, ...] | None:
+        """None if no message decodes, so that there is nothing to call the handler with."""
+        handler = self._handler
+        if not handler.batch:
+            message = call.messages[0]
+            try:
+                payload = handler.decode(message.body)
+            except Exception as error:
+                call.undecodable = {0: error}
+                return None
+            return handler.arrange((payload, message, self._subscription))
+
+        payloads, undecodable = [], {}
+        for position, message in enumerate(call.messages):
+            try:
+                payloads.append(handler.decode(message.body))
+            except Exception as error:
+                undecodable[position] = error
+        call.undecodable = undecodable
+        if not payloads:
+            return None
+        return handler.arrange((payloads, list(call.decoded), self._subscription))
+
+
+async def _awaited(result: object) -> object:
+    while inspect.isawaitable(result):
+        result = await result
+    return result
+
+
+def _awaited_on(loop: asyncio.AbstractEventLoop, call: Call, result: object) -> object:
+    """Finish on the event loop what a plain handler only started. Its thread keeps the slot."""
+    if not inspect.isawaitable(result):
+        return result
+    outcome, raised = asyncio.run_coroutine_threadsafe(_interruptibly(call, result), loop).result()
+    if raised is not None:
+        raise raised
+    return outcome
+
+
+async def _interruptibly(call: Call, work: Awaitable[Any]) -> tuple[object, BaseException | None]:
+    call.task = task = asyncio.current_task()
+    if call.interruption is not None and task is not None:
+        task.cancel()
+    try:
+        return await _awaited(work), None
+    except BaseException as error:  # a SystemExit that left the task would stop the loop
+        return None, error
+    finally:
+        call.task = None

@@ -1,0 +1,55 @@
+"""The log lines that say what became of a message. They hold no payload."""
+
+import logging
+
+from workerkit.durations import spell
+from workerkit.message import Cause
+from workerkit.policy import format_traceback, holds_input, summarize
+from workerkit.settlements import Burial, Return
+from workerkit.text import printable, shorten
+
+log = logging.getLogger("workerkit")
+
+
+def log_verdict(verdict: Return | Burial, error: BaseException | None) -> None:
+    message = verdict.message
+    if isinstance(verdict, Burial):
+        level = logging.WARNING if verdict.death.cause is Cause.DISCARDED else logging.ERROR
+    elif error is not None:
+        level = logging.WARNING
+    else:
+        level = logging.INFO if verdict.history.requeues <= 1 else logging.DEBUG
+    if not log.isEnabledFor(level):
+        return
+
+    if isinstance(verdict, Burial):
+        death = verdict.death
+        fate = f"is a dead letter ({death.cause})"
+        if death.reason and (error is None or death.reason not in summarize(error)):
+            fate += f": {printable(shorten(death.reason, 300))}"
+        worth_a_traceback = death.cause is Cause.EXHAUSTED
+    else:
+        fate = f"comes back in {spell(verdict.delay)}" if verdict.delay else "is ready again"
+        worth_a_traceback = message.attempt == 1
+    text = f"{message.queue}: message {message.id!r}, attempt {message.attempt}, {fate}"
+    fields = {"queue": message.queue, "message_id": message.id, "attempt": message.attempt}
+    if error is None:
+        log.log(level, "%s", text, extra=fields)
+    else:
+        log_error(text, error, level=level, traceback=worth_a_traceback, extra=fields)
+
+
+def log_error(
+    text: str,
+    error: BaseException,
+    *,
+    level: int = logging.ERROR,
+    traceback: bool = True,
+    extra: dict[str, object] | None = None,
+) -> None:
+    text = f"{text}; {summarize(error)}"
+    if traceback and holds_input(error):
+        # `logging` would print the exception's own text, with the payload in it.
+        text += "\n" + printable(format_traceback(error), keep="\n")
+        traceback = False
+    log.log(level, "%s", text, exc_info=error if traceback else None, extra=extra)

@@ -1,0 +1,115 @@
+"""From what a call came to, to a verdict for each of its messages. No I/O."""
+
+import inspect
+from collections.abc import Sequence
+from types import AsyncGeneratorType, GeneratorType
+from typing import NamedTuple
+
+from workerkit.errors import BadResult, BatchError
+from workerkit.message import Cause, Message
+from workerkit.policy import Policy, summarize
+from workerkit.runtime.call import Call
+from workerkit.settlements import Burial, Return, Verdict
+
+_LAZY = (GeneratorType, AsyncGeneratorType, map, filter)
+
+
+class Judged(NamedTuple):
+    message: Message
+    result: object
+    verdict: Verdict
+
+    @property
+    def error(self) -> BaseException | None:
+        return self.result if isinstance(self.result, BaseException) else None
+
+    @property
+    def spent_an_attempt(self) -> bool:
+        if isinstance(self.verdict, Return):
+            return self.verdict.history.failures > self.message.history.failures
+        return self.verdict is not None and self.verdict.death.cause is Cause.EXHAUSTED
+
+
+class Judgement(NamedTuple):
+    settled: list[Judged]
+    # A batch that failed as a whole and would have been dead-lettered: its halves run again.
+    to_split: Sequence[Message] = ()
+
+
+def judge(policy: Policy, call: Call, *, batch: bool) -> Judgement:
+    settled = []
+    for position, error in call.undecodable.items():
+        message = call.messages[position]
+        burial = policy.bury(message, Cause.UNDECODABLE, summarize(error), error)
+        settled.append(Judged(message, error, burial))
+
+    messages = call.decoded
+    results = _by_item(call.result, len(messages)) if batch else call.result
+    if batch and isinstance(results, list):
+        for message, result in zip(messages, results, strict=True):
+            settled.append(judge_one(policy, message, result))
+        return Judgement(settled)
+
+    whole = []
+    for message in messages:
+        judged = judge_one(policy, message, results)
+        failed = judged.error is not None or judged.spent_an_attempt
+        if (
+            len(messages) > 1
+            and failed
+            and not call.given_up
+            and isinstance(judged.verdict, Burial)
+        ):
+            call.result = judged.result
+            return Judgement(settled, to_split=messages)
+        whole.append(judged)
+    return Judgement(settled + whole)
+
+
+def judge_one(policy: Policy, message: Message, result: object) -> Judged:
+    if result is None:
+        return Judged(message, None, None)
+    if isinstance(result, _LAZY) or inspect.isawaitable(result):
+        result = BadResult(f"the handler returned a {type(result).__name__}, which has not run")
+    if isinstance(result, BaseException):
+        return Judged(message, result, policy.raised(message, result))
+    return Judged(message, result, policy.returned(message, result))
+
+
+def failure_of(call: Call, judgement: Judgement, *, batch: bool) -> BaseException | None:
+    """What `Delivery.wait` raises."""
+    if not batch:
+        return next((judged.error for judged in judgement.settled), None)
+    failures = dict.fromkeys(judgement.to_split, call.result)
+    reported = isinstance(call.result, BatchError)
+    for judged in judgement.settled:
+        if judged.error is not None or (reported and judged.verdict is not None):
+            failures[judged.message] = judged.result
+    by_index = {index: failures[m] for index, m in enumerate(call.messages) if m in failures}
+    return BatchError(by_index) if by_index else None
+
+
+def past_hope(policy: Policy, message: Message) -> Burial | None:
+    """The burial of a message that has crashed its process, or been abandoned, too often."""
+    history = message.history
+    if history.deaths >= policy.max_crashes:
+        reason = f"its process died {history.deaths} times while running it alone"
+        return policy.bury(message, Cause.CRASHED, reason)
+    if history.abandoned >= policy.max_attempts:
+        reason = f"it was polled and left unsettled {history.abandoned} times"
+        return policy.bury(message, Cause.ABANDONED, reason)
+    return None
+
+
+def _by_item(result: object, count: int) -> object:
+    """A list with a result for each item of a batch, or the one result that they all share."""
+    if isinstance(result, BatchError):
+        for index in result.results:
+            if not hasattr(index, "__index__") or not 0 <= index < count:
+                return BadResult(f"BatchError has the index {index!r} in a batch of {count}")
+        return [result.results.get(index) for index in range(count)]
+    if isinstance(result, Sequence) and not isinstance(result, str | bytes | bytearray):
+        if len(result) != count:
+            return BadResult(f"the handler returned {len(result)} results for a batch of {count}")
+        return list(result)
+    return result

@@ -1,0 +1,115 @@
+"""Runs plain handlers on long-lived threads that serve themselves from the line of calls."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from workerkit.runtime.call import Call, current_call
+from workerkit.runtime.pool import Pool
+
+_LOOP_PATIENCE = 1.0  # the loop may itself be waiting for this thread
+
+
+def call_on_loop(loop: asyncio.AbstractEventLoop | None, action: Callable[[], None]) -> None:
+    """Have a running worker's loop do this, from any thread.
+
+    A plain handler waits for it, so that its thread starts no further call after a pause or stop.
+    """
+    if loop is None or loop.is_closed():
+        return
+    if asyncio._get_running_loop() is loop:
+        action()
+        return
+    done = threading.Event()
+    loop.call_soon_threadsafe(action)
+    loop.call_soon_threadsafe(done.set)
+    if current_call.get() is not None:
+        done.wait(_LOOP_PATIENCE)
+
+
+class ThreadPool(Pool):
+    def open(self) -> None:
+        super().open()
+        self._lock = threading.Lock()  # guards the next three
+        self._threads = 0
+        self._parked: list[threading.Lock] = []
+        self._waking = False  # a thread has been called, and has not yet looked at the line
+        self._finished: deque[tuple[Call, threading.Lock | None]] = deque()
+        self._collecting = False
+
+    def _recruit(self) -> None:
+        """Call one thread, which calls the next. Quick handlers finish before many have woken."""
+        with self._lock:
+            if self._waking or not self._ready:
+                return
+            if self._parked:
+                self._waking = True
+                self._parked.pop().release()
+            elif self._threads < self._size:
+                # A daemon, so that a handler that never returns cannot keep the process alive.
+                threading.Thread(target=self._serve, name="workerkit handler", daemon=True).start()
+                self._waking = True
+                self._threads += 1
+
+    def _dismiss(self) -> None:
+        with self._lock:
+            while self._parked:
+                self._parked.pop().release()
+
+    def _serve(self) -> None:
+        gate = threading.Lock()
+        gate.acquire()
+        while not self._closed:
+            with self._lock:
+                self._waking = False
+            self._work_through_ready(gate)
+            while not self._park(gate):
+                self._work_through_ready(gate)
+
+    def _park(self, gate: threading.Lock) -> bool:
+        """Sleep until called; False if there is work already."""
+        with self._lock:
+            if self._closed:
+                return True
+            if self._ready:
+                return False
+            self._parked.append(gate)
+        return gate.acquire()
+
+    def _work_through_ready(self, gate: threading.Lock) -> None:
+        ready, running, now = self._ready, self._running, self._clock.now
+        while True:
+            try:
+                call = ready.popleft()
+            except IndexError:
+                return
+            if ready and not self._waking and (self._parked or self._threads < self._size):
+                with suppress(RuntimeError):  # the system has no more threads: make do
+                    self._recruit()
+            call.started = now()
+            running.add(call)
+            self._context.copy().run(self._executor.run_plain, call, self._loop)
+            call.ended = now()
+            running.discard(call)
+
+            wait = self.lockstep and call.result is not None
+            self._finished.append((call, gate if wait else None))
+            if not self._collecting:
+                self._collecting = True
+                try:
+                    self._loop.call_soon_threadsafe(self._collect)
+                except RuntimeError:  # the worker gave up on this call, and its loop is gone
+                    return
+            if wait:
+                gate.acquire()
+
+    def _collect(self) -> None:
+        # Cleared first: a thread that still saw it set has already added its call.
+        self._collecting = False
+        for _ in range(len(self._finished)):
+            call, gate = self._finished.popleft()
+            self._finish(call)
+            if gate is not None:
+                gate.release()
