@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ PREFIX = "x-opt-"
 MAX_BYTES = 32 * 1024
 _MAX_KEY_LENGTH = 255
 _MAX_DEPTH = 32
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _RESERVED = ("x-opt-workerkit", "x-opt-delivery-time", "x-opt-deaths")
 
 
@@ -26,6 +28,8 @@ class Annotations(Mapping[str, Any]):
         """Raises ValueError for a key or value that cannot be stored."""
         if not given:
             return NO_ANNOTATIONS
+        if not isinstance(given, Mapping):
+            raise ValueError(f"annotations must be a mapping, got a {type(given).__name__}")
         stored = {_checked_key(key): _checked_value(key, value) for key, value in given.items()}
         size = sum(map(_size, stored.items()))
         if size > MAX_BYTES:
@@ -34,7 +38,7 @@ class Annotations(Mapping[str, Any]):
 
     def merged(self, newer: "Annotations") -> "Annotations":
         """Both sets; the newer value wins, and the oldest entries go if the whole is too big."""
-        if not newer:
+        if not newer._stored:
             return self
         kept = {key: value for key, value in self._stored.items() if key not in newer._stored}
         kept |= newer._stored
@@ -67,8 +71,9 @@ NO_ANNOTATIONS = Annotations()
 
 def _size(entry: tuple[str, Any]) -> int:
     key, value = entry
-    compact = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
-    return len(key) + len(compact.encode())
+    # Lenient, because what a broker hands back was never checked.
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str, skipkeys=True)
+    return len(key) + len(text.encode(errors="replace"))
 
 
 def _checked_key(key: str) -> str:
@@ -90,6 +95,8 @@ def _checked_value(key: str, value: Any, depth: int = 0) -> Any:
         case None | bool():
             return value
         case str():
+            if _SURROGATE.search(value):
+                raise ValueError(f"the annotation {key!r} has text that is not valid Unicode")
             return str.__str__(value)
         case int() if -(2**63) <= value < 2**63:
             return int(value)
@@ -98,7 +105,10 @@ def _checked_value(key: str, value: Any, depth: int = 0) -> Any:
         case list() | tuple():
             return [_checked_value(key, item, depth + 1) for item in value]
         case Mapping() if all(isinstance(name, str) for name in value):
-            return {name: _checked_value(key, item, depth + 1) for name, item in value.items()}
+            return {
+                _checked_value(key, name): _checked_value(key, item, depth + 1)
+                for name, item in value.items()
+            }
     raise ValueError(
         f"the annotation {key!r} cannot store this {type(value).__name__}: use text, 64-bit "
         "integers, finite floats, booleans, None, and lists or text-keyed dicts of those"

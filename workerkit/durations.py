@@ -1,6 +1,5 @@
 """Durations as people write them: 30, "250ms", "1h30m" or a timedelta."""
 
-import math
 import re
 from datetime import datetime, timedelta
 
@@ -8,7 +7,7 @@ Duration = float | str | timedelta
 
 MAX_DELAY = 45 * 86400.0
 
-_UNITS = {"d": 86400.0, "h": 3600.0, "m": 60.0, "s": 1.0, "ms": 0.001}
+_MILLISECONDS = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1000, "ms": 1}
 _NUMBER = r"[0-9]+(?:\.[0-9]+)?"
 _PART = re.compile(rf"({_NUMBER}) *(ms|[dhms]) *")
 _WHOLE = re.compile(rf"(?:{_PART.pattern})+")
@@ -55,7 +54,7 @@ def spell(total: float) -> str:
         return f"{left}ms"
     text = ""
     for unit in "dhm":
-        count, left = divmod(left, int(_UNITS[unit]) * 1000)
+        count, left = divmod(left, _MILLISECONDS[unit])
         text += f"{count}{unit}" if count else ""
     return f"{text}{left / 1000:g}s" if left or not text else text
 
@@ -66,7 +65,7 @@ def _parse(text: str) -> float:
         return float(tidy)
     if not _WHOLE.fullmatch(tidy):
         raise ValueError(_expected(text))
-    return math.fsum(float(count) * _UNITS[unit] for count, unit in _PART.findall(tidy))
+    return sum(float(count) * _MILLISECONDS[unit] for count, unit in _PART.findall(tidy)) / 1000
 
 
 def _expected(got: object) -> str:

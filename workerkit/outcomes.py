@@ -45,7 +45,7 @@ class Requeue(Outcome):
     def __init__(
         self, *, annotations: Mapping[str, Any] | None = None, failed: bool = False
     ) -> None:
-        self._fill(annotations=Annotations.checked(annotations), failed=failed)
+        self._fill(annotations=Annotations.checked(annotations), failed=bool(failed))
 
 
 @dataclass(frozen=True, slots=True, init=False)
@@ -71,5 +71,5 @@ class Retry(Outcome):
             after=None if after is None else delay_seconds(after),
             at=None if at is None else require_aware(at),
             annotations=Annotations.checked(annotations),
-            failed=failed,
+            failed=bool(failed),
         )

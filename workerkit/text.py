@@ -8,6 +8,8 @@ from collections.abc import Iterable
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # Greedy up to the last "@", because people paste passwords without escaping them.
 _PASSWORD = re.compile(r"^([^:]*:).*@", re.DOTALL)
+# redis-cli takes "redis://secret@host" for a password, so people write it.
+_LONE_CREDENTIAL = re.compile(r"^[^:]+@")
 _PASSWORD_PARAMETER = re.compile(r"([?&]\w*password=)[^&]*", re.IGNORECASE)
 
 
@@ -20,8 +22,8 @@ def shorten(text: str, limit: int) -> str:
     """Cut the middle out of a long text; both ends of an error tend to matter."""
     if len(text) <= limit:
         return text
-    half = (limit - 3) // 2
-    return f"{text[:half]}...{text[-half:]}"
+    half = max(0, limit - 3) // 2
+    return f"{text[:half]}...{text[len(text) - half :]}"[:limit]
 
 
 def redact(url: str) -> str:
@@ -32,6 +34,8 @@ def redact(url: str) -> str:
     rest = _PASSWORD_PARAMETER.sub(r"\1***", rest)
     if not rest.startswith("/"):
         rest = _PASSWORD.sub(r"\1***@", rest)
+    if scheme.lower().startswith("redis"):
+        rest = _LONE_CREDENTIAL.sub("***@", rest)
     return scheme + slashes + rest
 
 
