@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any, NamedTuple, get_args, get_origin
+from typing import Any, NamedTuple, TypeGuard, get_args, get_origin
 
 from workerkit.config.models import Settings, Table
 from workerkit.config.problems import Key, config_error, spell_key
@@ -88,7 +88,7 @@ def _unknown(name: str, value: Any, table: type[Table], key: Key) -> str:
     return "unknown key" + (hint or f"; expected one of {', '.join(table.model_fields)}")
 
 
-def _is_table(kind: Any) -> bool:
+def _is_table(kind: Any) -> TypeGuard[type[Table]]:
     return isinstance(kind, type) and issubclass(kind, Table)
 
 

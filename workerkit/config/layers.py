@@ -15,9 +15,8 @@ from workerkit.text import suggest
 PREFIX = "WORKERKIT_"
 MAX_FILE_BYTES = 1024 * 1024
 # tomllib takes time and memory by the square of the dots in a key.
-_ENDLESS_KEY = re.compile(
-    r"""^[ \t\[]*(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){100}""", re.M
-)
+_KEY_PART = r"""(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')"""
+_ENDLESS_KEY = re.compile(rf"(?:^|[\[{{,])[ \t]*+(?:{_KEY_PART}[ \t]*+\.[ \t]*+){{100}}", re.M)
 
 
 class Layer(NamedTuple):

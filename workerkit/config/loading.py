@@ -49,7 +49,7 @@ class Loaded:
 
 def load(sources: Sources) -> Loaded:
     """Raises ConfigError for the first thing that is wrong. Having no URL is not one."""
-    # Imported late: it is slow to import, and `--help` and a supervisor's start do not need it.
+    # Imported late: it is slow to import, and importing an app or `--help` does not need it.
     from workerkit.config import stack
 
     file = _find_file(sources)
@@ -60,11 +60,7 @@ def load(sources: Sources) -> Loaded:
     strong = [Layer.of("command line", sources.command_line)]
     if sources.url is not None:
         strong.append(Layer.of("App(url=)", {"url": sources.url}))
-    # Read twice, since one variable may name the policy that another one fills in.
-    layers = strong + weak
-    for _ in range(2):
-        names = _names([layer for layer in layers if layer.reach(("policies",)) == 0], weak)
-        layers = [*strong, *read_environment(stack.environment(), names), *weak]
+    layers = [*strong, *_environment_layers(stack.environment(), strong + weak), *weak]
     try:
         settings = stack.merge(layers)
     except ValidationError as error:
@@ -111,10 +107,17 @@ def _nearest(layers: Sequence[Layer], key: Key) -> tuple[int, str]:
     return depth, layer.source if layer and depth else "default"
 
 
-def _names(*groups: Sequence[Layer]) -> dict[str, set[str]]:
+def _environment_layers(variables: Mapping[str, str | None], others: list[Layer]) -> list[Layer]:
+    # Read twice, since one variable may spell the name of a policy that another one fills in.
+    first = read_environment(variables, _names(others))
+    naming = [layer for layer in first if "_POLICIES__" not in layer.source.upper()]
+    return list(read_environment(variables, _names(others + naming)))
+
+
+def _names(layers: Sequence[Layer]) -> dict[str, set[str]]:
     """The queues and policies that the layers define or refer to."""
     names = {"queues": set(), "policies": {"default"}}
-    for layer in (layer for group in groups for layer in group):
+    for layer in layers:
         for section, known in names.items():
             tables = layer.values.get(section)
             for name, table in tables.items() if isinstance(tables, dict) else ():

@@ -277,6 +277,8 @@ class Settings(Table):
     def _one_kind_of_broker(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
         if len({url.partition("://")[0] for url in urls}) > 1:
             raise ValueError("every node must have the same scheme")
+        if len(urls) > 1 and urls[0].startswith(("memory:", "sqlite:")):
+            raise ValueError("only a broker with several nodes takes a list")
         return urls
 
     @property

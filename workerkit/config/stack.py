@@ -33,6 +33,6 @@ def environment() -> Mapping[str, str | None]:
 
 
 def merge(layers: Sequence[Layer]) -> Settings:
-    """The first layer that has a key wins; tables merge and lists do not. Raises ValidationError."""
+    """The first layer with a key wins; tables merge, lists do not. Raises ValidationError."""
     stack = _Stack(layers=layers)  # type: ignore[call-arg]
     return Settings.model_construct(stack.model_fields_set, **dict(stack))

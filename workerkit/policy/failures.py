@@ -151,11 +151,12 @@ def _render(error: BaseException, seen: set[int]) -> Iterator[str]:
     seen.add(id(error))
     earlier, link = error.__cause__, "The above exception was the direct cause of the following"
     if earlier is None and not error.__suppress_context__:
-        earlier, link = error.__context__, "While handling the above exception, there came this"
+        earlier, link = error.__context__, "Handling the above exception led to the following"
     # Under a validation error stand the validators' own exceptions.
-    if earlier is not None and not isinstance(error, ValidationError):
-        if above := "".join(_render(earlier, seen)):
-            yield f"{above}\n{link} exception:\n\n"
+    if isinstance(error, ValidationError):
+        earlier = None
+    if earlier is not None and (above := "".join(_render(earlier, seen))):
+        yield f"{above}\n{link} exception:\n\n"
     if error.__traceback__:
         yield "Traceback (most recent call last):\n"
         yield from traceback.format_tb(error.__traceback__, limit=-_MAX_FRAMES)
