@@ -11,7 +11,7 @@ from workerkit.message import DeadLetter, Envelope, History, Message
 
 # Our entries have the body, then this field: the format, the properties and the id, a line each.
 # Counts and annotations are never in an entry, so a producer that imitates it gains nothing.
-LABEL = b"x-workerkit"
+_LABEL = b"x-workerkit"
 _FORMAT = "1"
 _HEADER_TYPES = (str, bytes, int, float, type(None))
 
@@ -100,7 +100,7 @@ class Reader:
 
 
 def _is_labelled(fields: list[bytes]) -> bool:
-    return len(fields) == 4 and fields[2] == LABEL and fields[3].startswith(b"1\n")
+    return len(fields) == 4 and fields[2] == _LABEL and fields[3].startswith(b"1\n")
 
 
 def _read_label(label: bytes, annotations: bytes, sent_at: float) -> Envelope | None:

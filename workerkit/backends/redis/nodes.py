@@ -167,6 +167,11 @@ class Nodes:
                 reply = await connection.ask((*hello, "SETNAME", "workerkit"))
                 if isinstance(reply, Exception) and "unknown command" in str(reply):
                     raise _too_old(address)
+                if self.target.secure and isinstance(reply, BrokerError):
+                    # TLS 1.3 refuses a client after the handshake, often with a bare reset.
+                    reply = BrokerError(
+                        f"{reply}; does it trust the client certificate?", reply.kind
+                    )
                 checked(reply, connection)
                 if login.database:
                     checked(await connection.ask(("SELECT", login.database)), connection)

@@ -21,6 +21,7 @@ local dead = KEYS[13]    -- {QUEUE}:GROUP:dead     stream  entry, annotations, d
 
 local call = redis.call
 local FORMAT = '1'
+local LABEL = 'x-workerkit'
 local LARGE = 65536
 
 local format, made = unpack(call('HMGET', meta, 'format', 'made'))
@@ -51,8 +52,8 @@ local function size_of(fields)
   return size
 end
 
-local function append(body_field, body, label_field, label)
-  local id = call('XADD', stream, '*', body_field, body, label_field, label)
+local function append(body_field, body, label)
+  local id = call('XADD', stream, '*', body_field, body, LABEL, label)
   local size = #body + #label
   if size >= LARGE then call('ZADD', large, id:match('%d+'), id .. ' ' .. size) end
 end

@@ -6,6 +6,8 @@ local stale = {}
 
 ignore_memory_limit()
 if role == 'sole' and call('HGET', control, 'sole') == owner then
+  -- Those who stand by sleep until the old time.
+  if after(lease) < tonumber(call('HGET', control, 'sole_until')) then ring() end
   call('HSET', control, 'sole_until', after(lease))
 end
 for i = 3, #ARGV do

@@ -1,20 +1,20 @@
 -- Appends messages, or keeps them in `delayed` for take.lua to append. Keys: see queue.lua.
--- ARGV: delay, body field, label field, the labels' common start, N ids, N bodies.
+-- ARGV: delay, body field, the labels' common start, N ids, N bodies.
 
-local delay, body_field, label_field, label = tonumber(ARGV[1]), ARGV[2], ARGV[3], ARGV[4]
-local count = (#ARGV - 4) / 2
+local delay, body_field, label = tonumber(ARGV[1]), ARGV[2], ARGV[3]
+local count = (#ARGV - 3) / 2
 
 stamp()
 if delay == 0 then
-  for i = 5, 4 + count do append(body_field, ARGV[i + count], label_field, label .. ARGV[i]) end
+  for i = 4, 3 + count do append(body_field, ARGV[i + count], label .. ARGV[i]) end
   return count
 end
 
 local at = after(delay)
 local serial = call('HINCRBY', meta, 'serial', count) - count
 if at < first_score(delayed) then ring() end
-for i = 5, 4 + count do
-  local fields = cmsgpack.pack(body_field, ARGV[i + count], label_field, label .. ARGV[i])
-  call('ZADD', delayed, at, string.format('%016d', serial + i - 4) .. fields)
+for i = 4, 3 + count do
+  local fields = cmsgpack.pack(body_field, ARGV[i + count], label .. ARGV[i])
+  call('ZADD', delayed, at, string.format('%016d', serial + i - 3) .. fields)
 end
 return count

@@ -4,7 +4,9 @@
 -- {time until something is due, the bell's last ID, the group's last ID unless it stands by}.
 --
 -- Passing entries through Lua costs several times what reading them does, so this takes only
--- enough to judge their size, and the client reads the rest with a plain XREADGROUP.
+-- enough to judge their size, and the client reads the rest with a plain XREADGROUP. That is
+-- not done for another producer's entries, whose large ones are not announced, nor for a sole
+-- consumer, which only here is known to be the active one.
 
 local token, count, bytes = ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5])
 local SAMPLE = 4
@@ -83,7 +85,8 @@ end
 local function fitting(id, largest)
   local limit, room = math.min(count, math.floor(bytes / largest)), bytes
   if limit <= 0 then return 0 end
-  for i, member in ipairs(call('ZRANGEBYSCORE', large, id:match('%d+'), '+inf', 'LIMIT', 0, limit)) do
+  local ahead = call('ZRANGEBYSCORE', large, id:match('%d+'), '+inf', 'LIMIT', 0, limit)
+  for i, member in ipairs(ahead) do
     room = room - member:match(' (%d+)')
     if room < 0 then return i - 1 end
   end
@@ -91,21 +94,19 @@ local function fitting(id, largest)
 end
 
 local function lease_entries()
-  local taken, step, largest = {}, 1, 1
+  local taken, step, largest, hand_over = {}, 1, 1, role ~= 'sole'
   while true do
     local reply = call('XREADGROUP', 'GROUP', group, name, 'COUNT', step, 'STREAMS', stream, '>')
     local read = reply and reply[1][2] or {}
     for _, entry in ipairs(read) do
       local size = size_of(entry[2])
       taken[#taken + 1] = entry
+      hand_over = hand_over and entry[2][3] == LABEL
       count, bytes, largest = count - 1, bytes - size, math.max(largest, size)
     end
     if #read < step then return taken, 0 end
     local more = fitting(taken[#taken][1], largest)
-    -- A sole consumer reads only here, where it is known to be the active one.
-    if more == 0 or (role ~= 'sole' and #taken >= SAMPLE and more > CHUNK) then
-      return taken, more
-    end
+    if more == 0 or (hand_over and #taken >= SAMPLE and more > CHUNK) then return taken, more end
     step = math.min(more, #taken < SAMPLE and SAMPLE - 1 or CHUNK)
   end
 end

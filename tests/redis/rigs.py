@@ -1,0 +1,33 @@
+"""Short ways to reach a backend, and the server behind it."""
+
+import anyio
+import pytest
+
+from workerkit.config import Settings
+from workerkit.errors import BrokerError
+from workerkit.testing.conformance import Rig, Subject
+
+
+def rig_for(url, queue, *, settings=None, **redis):
+    queues = {queue: {"redis": redis}}
+    return Rig.open(Subject(Settings(url=url, queues=queues, **settings or {}), queue))
+
+
+async def error_of(awaitable):
+    with pytest.raises(BrokerError) as caught:
+        await awaitable
+    return caught.value
+
+
+async def eventually(condition, what, timeout=60):
+    deadline = anyio.current_time() + timeout
+    while not (result := condition()):
+        assert anyio.current_time() < deadline, f"gave up waiting for {what}"
+        await anyio.sleep(0.02)
+    return result
+
+
+async def follow(replica, primary):
+    with replica.client() as client:
+        client.replicaof("127.0.0.1", primary.port)
+        await eventually(lambda: client.info()["master_link_status"] == "up", "the first sync")

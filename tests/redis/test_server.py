@@ -1,0 +1,262 @@
+"""Servers that restart, fill up, refuse, fall silent or turn read-only."""
+
+import socket
+
+import anyio
+import pytest
+
+from tests.brokers import free_port
+from tests.redis.rigs import error_of, eventually, follow, rig_for
+from workerkit.annotations import NO_ANNOTATIONS
+from workerkit.backends import Outgoing, Role, Sweep
+from workerkit.backends.redis import connection
+from workerkit.errors import BrokerError, ErrorKind
+from workerkit.message import History
+from workerkit.settlements import Burial, Return
+from workerkit.testing.conformance.rig import DEATH, ids, numbered
+
+FAILED_ONCE = History(failures=1, redelivered=True)
+
+
+@pytest.fixture
+def own(start, flavour):
+    return lambda *options: start(*options, name=flavour)
+
+
+async def exercise(rig):
+    """Run every script and command."""
+    await rig.backend.ping()
+    await rig.send("large", body=bytes(100_000), delay=0.05)
+    consumer = await rig.consumer(Role.SOLE)
+    [message] = await rig.take(consumer)
+    assert await consumer.mark_alone(message)
+    await rig.run_out(consumer, [message])
+    [message] = await rig.take(consumer)
+    await rig.settle(consumer, buried=[Burial(message, DEATH, NO_ANNOTATIONS)])
+    await rig.close(consumer)
+    assert ids(await rig.sweep(Sweep.REDRIVE)) == ["large"]
+    await rig.send(*numbered(100))
+    consumer = await rig.consumer()
+    assert await rig.settle(consumer, accepted=await rig.take(consumer, 101)) == []
+    await rig.expect_stats()
+    return await rig.backend.warnings(rig.queue)
+
+
+async def test_everything_outlives_a_killed_server(own, queue):
+    server = own("--appendonly", "yes", "--appendfsync", "always")
+    async with rig_for(server.url, queue) as rig:
+        consumer, (done, retried, buried, *held) = await rig.held(*numbered(40))
+        await rig.settle(
+            consumer,
+            accepted=[done],
+            returned=[Return(retried, FAILED_ONCE, NO_ANNOTATIONS, 600)],
+            buried=[Burial(buried, DEATH, NO_ANNOTATIONS)],
+        )
+        await rig.send("ready")
+        await rig.send("later", delay=600)
+        server.restart()
+        with anyio.fail_after(30):
+            while True:
+                try:
+                    await rig.backend.ping()
+                    await consumer.attach()
+                    break
+                except BrokerError as error:
+                    assert error.kind is ErrorKind.CONNECTION
+        await rig.expect_stats(ready=1, delayed=2, held=37, dead=1)
+        assert await rig.settle(consumer, accepted=held) == []
+        assert ids(await rig.receive(consumer, 10, 0)) == ["ready"]
+
+
+async def test_flushed_scripts_are_sent_again(own, queue):
+    server = own()
+    async with rig_for(server.url, queue) as rig:
+        await exercise(rig)
+        server.client().script_flush()
+        await exercise(rig)
+
+
+async def test_a_full_server_refuses_publishes_but_can_be_drained(own, queue):
+    server = own()
+    cli = server.client()
+    async with rig_for(server.url, queue) as rig:
+        await rig.send(*numbered(100), body=bytes(50_000))
+        cli.config_set("maxmemory", 1)
+        for delay in (0, 60):
+            outgoing = Outgoing(["refused"], [b""], delay=delay)
+            error = await error_of(rig.backend.send(queue, outgoing))
+            assert (error.kind, error.code, outgoing.maybe_sent) == (
+                ErrorKind.REFUSED,
+                "OOM",
+                False,
+            )
+
+        consumer = await rig.consumer()
+        retried, buried, *rest = await rig.take(consumer, 100)
+        assert await rig.renew(consumer, rest) == []
+        await rig.settle(
+            consumer,
+            accepted=rest,
+            returned=[Return(retried, FAILED_ONCE, NO_ANNOTATIONS, 0)],
+            buried=[Burial(buried, DEATH, NO_ANNOTATIONS)],
+        )
+        await rig.settle(consumer, accepted=await rig.take(consumer))
+        assert len(await rig.sweep(Sweep.PURGE)) == 1
+        await rig.expect_stats()
+        assert cli.xlen(queue) == 0
+
+
+async def test_eviction_and_lack_of_persistence_are_warned_of(own, queue):
+    server = own("--maxmemory", "100mb", "--maxmemory-policy", "allkeys-lru")
+    async with rig_for(server.url, queue) as rig:
+        eviction, persistence = await rig.backend.warnings(queue)
+        assert "allkeys-lru" in eviction
+        assert "appendonly" in persistence
+        server.client().config_set("maxmemory-policy", "volatile-lru")
+        server.client().config_set("appendonly", "yes")
+        assert await rig.backend.warnings(queue) == []
+
+
+@pytest.mark.parametrize("name", ["orders", "odd [name]*", "{shop}.orders"])
+async def test_the_grants_in_the_topology_are_enough(own, name):
+    server = own()
+    url = f"redis://worker:p%40ss@127.0.0.1:{server.port}/3"
+    async with rig_for(url, name) as rig:
+        lines = [line for line in rig.backend.topology(name) if line.startswith("ACL")]
+        grants = [word for line in lines for word in line.partition(": ")[2].split()]
+        server.client().execute_command("ACL", "SETUSER", "worker", "on", ">p@ss", *grants)
+        assert "appendonly" in (await exercise(rig))[0]
+        assert (await error_of(rig.backend.stats("other"))).kind is ErrorKind.NOT_ENTITLED
+    assert server.client(db=3).exists(name)
+
+
+@pytest.mark.parametrize("rule", ["-eval -evalsha", "-xadd", "resetkeys ~other"])
+async def test_an_acl_denial_is_not_entitled(own, queue, rule):
+    server = own()
+    grants = ["on", ">pass", "~*", "+@all", *rule.split()]
+    server.client().execute_command("ACL", "SETUSER", "worker", *grants)
+    async with rig_for(f"redis://worker:pass@127.0.0.1:{server.port}", queue) as rig:
+        error = await error_of(rig.send("a"))
+    assert (error.kind, error.code, error.subject) == (ErrorKind.NOT_ENTITLED, "NOPERM", queue)
+
+
+async def test_passwords(own, queue):
+    server = own("--requirepass", "r/g:h@t#?")
+    for login in ("", ":hunter2@", "nobody:hunter2@"):
+        async with rig_for(f"redis://{login}127.0.0.1:{server.port}", queue) as rig:
+            error = await error_of(rig.backend.ping())
+        assert error.kind is ErrorKind.CREDENTIALS
+        assert "hunter2" not in str(error)
+    for login, settings in ((":r/g:h@t#?@", {}), (":hunter2@", {"password": "r/g:h@t#?"})):
+        url = f"redis://{login}127.0.0.1:{server.port}"
+        async with rig_for(url, queue, settings=settings) as rig:
+            await rig.backend.ping()
+
+
+async def test_a_server_without_hello_is_too_old_and_its_echo_is_not_shown(start, queue):
+    server = start("--rename-command", "HELLO", "", name="redis-server")
+    async with rig_for(f"redis://:hunter2@127.0.0.1:{server.port}", queue) as rig:
+        error = await error_of(rig.backend.ping())
+    assert error.kind is ErrorKind.UNSUPPORTED
+    assert "hunter2" not in str(error)
+
+
+async def test_a_server_that_is_loading_counts_as_down(own, queue):
+    # It answers after each 2 MB that it loads: every 0.3 s, for 9 s.
+    server = own("--key-load-delay", 300_000, "--rdbcompression", "no")
+    server.client().mset({f"key{number}": bytes(2**21) for number in range(30)})
+    server.client().save()
+    server.restart()
+    async with rig_for(server.url, queue) as rig:
+        error = await error_of(rig.send("a"))
+    assert (error.kind, error.code) == (ErrorKind.CONNECTION, "LOADING")
+
+
+async def test_a_list_of_nodes_follows_the_primary(own, queue):
+    first, second = (own("--repl-diskless-sync-delay", 0) for _ in range(2))
+    await follow(second, first)
+    urls = [f"redis://127.0.0.1:{free_port()}/0", second.url, first.url]
+    async with rig_for(urls, queue) as rig:
+        await rig.send("before")
+        await eventually(lambda: second.client().exists(queue), "replication")
+        second.client().replicaof("NO", "ONE")
+        await follow(first, second)
+        error = await error_of(rig.send("refused"))
+        assert (error.kind, error.code) == (ErrorKind.CONNECTION, "READONLY")
+        await rig.send("after")
+        assert ids(await rig.take(await rig.consumer(), 2)) == ["before", "after"]
+
+
+async def test_publishes_and_settlements_wait_for_replicas(own, queue):
+    primary, replica = own("--repl-diskless-sync-delay", 0), own()
+    await follow(replica, primary)
+    async with rig_for(primary.url, queue, replicas={"timeout": 30}) as rig:
+        async with anyio.create_task_group() as tasks:
+            for id in numbered(50):
+                tasks.start_soon(rig.send, id)
+        assert replica.client().xlen(queue) == 50
+        consumer = await rig.consumer()
+        await rig.settle(consumer, accepted=await rig.take(consumer, 50))
+        assert replica.client().xlen(queue) == 0
+
+    async with rig_for(primary.url, queue, replicas={"count": 2, "timeout": 0.05}) as rig:
+        outgoing = Outgoing(["a"], [b""])
+        error = await error_of(rig.backend.send(queue, outgoing))
+        assert (error.kind, outgoing.maybe_sent) == (ErrorKind.NOT_REPLICATED, True)
+        consumer = await rig.consumer()
+        error = await error_of(rig.settle(consumer, accepted=await rig.take(consumer)))
+        assert error.kind is ErrorKind.NOT_REPLICATED
+        await rig.expect_stats()
+
+
+async def test_concurrent_publishes_share_a_connection(start, queue):
+    server = start()
+    async with rig_for(server.url, queue) as rig, anyio.create_task_group() as tasks:
+        cli = server.client()
+        before = cli.info()["total_connections_received"]
+        for id in numbered(500):
+            tasks.start_soon(rig.send, id)
+    assert cli.xlen(queue) == 500
+    assert cli.info()["total_connections_received"] - before <= 2  # one may be `start`'s probe
+
+
+async def test_a_waiting_receive_raises_when_the_link_goes_down(start, queue):
+    server = start()
+    async with rig_for(server.url, queue) as rig:
+        consumer = rig.backend.consumer(queue, Role.WORKER)
+        await consumer.attach()
+
+        async def kill_when_blocked():
+            await eventually(lambda: server.client().info()["blocked_clients"], "the wait")
+            server.kill()
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(kill_when_blocked)
+            assert (await error_of(rig.take(consumer))).kind is ErrorKind.CONNECTION
+
+
+async def test_a_server_that_falls_silent_is_noticed(start, queue, monkeypatch):
+    server = start()
+    monkeypatch.setattr(connection, "_TICK", 0.2)
+    monkeypatch.setattr(connection, "_SILENCE", 2)
+    async with rig_for(server.url, queue) as rig:
+        await rig.send("a")
+        server.client().client_pause(600_000)
+        outgoing = Outgoing(["b"], [b""])
+        error = await error_of(rig.backend.send(queue, outgoing))
+    assert (error.kind, outgoing.maybe_sent) == (ErrorKind.CONNECTION, True)
+
+
+async def test_a_port_that_is_not_redis(queue):
+    async def answer(stream):
+        async with stream:
+            await stream.receive()
+            await stream.send(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+
+    listener = await anyio.create_tcp_listener(local_host="127.0.0.1", family=socket.AF_INET)
+    port = listener.extra(anyio.abc.SocketAttribute.local_port)
+    async with listener, anyio.create_task_group() as tasks:
+        tasks.start_soon(listener.serve, answer)
+        async with rig_for(f"redis://127.0.0.1:{port}", queue) as rig:
+            assert "does not speak as Redis" in str(await error_of(rig.backend.ping()))
+        tasks.cancel_scope.cancel()

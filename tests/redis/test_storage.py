@@ -1,0 +1,240 @@
+"""What is left in Redis, and what happens when others change it."""
+
+import anyio
+import pytest
+
+from tests.redis.rigs import error_of, eventually, rig_for
+from workerkit.annotations import NO_ANNOTATIONS
+from workerkit.backends import Outgoing, Role, Sweep
+from workerkit.errors import ErrorKind
+from workerkit.message import History
+from workerkit.settlements import Burial, Return
+from workerkit.testing.conformance.rig import DEATH, LONG, ids, numbered
+
+MIB = 1024 * 1024
+
+
+@pytest.fixture
+async def rig(server, queue):
+    async with rig_for(server.url, queue) as rig:
+        yield rig
+
+
+def retry(message, delay=0.0):
+    return Return(message, History(failures=1, redelivered=True), NO_ANNOTATIONS, delay)
+
+
+async def test_a_delay_of_days_does_not_hold_up_trimming(rig, cli, queue):
+    await rig.send("later", delay=86400 * 45)
+    consumer, (first, second, *rest) = await rig.held(*numbered(50))
+    await rig.settle(consumer, accepted=rest)
+    assert cli.xlen(queue) == 50
+    burial = Burial(second, DEATH, NO_ANNOTATIONS)
+    await rig.settle(consumer, returned=[retry(first, 86400 * 45)], buried=[burial])
+    assert cli.xlen(queue) == 0
+    await rig.expect_stats(delayed=2, dead=1)
+
+
+async def test_trimming_waits_for_every_group_and_says_so(rig, cli, queue):
+    await rig.send("a", "b")
+    cli.xgroup_create(queue, "audit", "0")
+    consumer = await rig.consumer()
+    await rig.settle(consumer, accepted=await rig.take(consumer, 2))
+    assert cli.xlen(queue) == 2
+    assert any("group 'audit'" in line for line in await rig.backend.warnings(queue))
+
+    first, _ = cli.xreadgroup("audit", "reader", {queue: ">"})[0][1]
+    cli.xack(queue, "audit", first[0])
+    await rig.send("c")
+    await rig.settle(consumer, accepted=await rig.take(consumer))
+    assert cli.xlen(queue) == 2
+    assert not any("trimmed" in line for line in await rig.backend.warnings(queue))
+
+
+@pytest.mark.parametrize(
+    ("ours", "trim", "why"),
+    [
+        (True, None, None),
+        (True, False, "redis.trim is false"),
+        (False, None, "workerkit did not make it"),
+        (False, True, None),
+    ],
+)
+async def test_whose_streams_are_trimmed(server, cli, queue, ours, trim, why):
+    async with rig_for(server.url, queue, trim=trim) as rig:
+        await rig.send("a") if ours else cli.xadd(queue, {"body": "a"})
+        consumer = await rig.consumer()
+        await rig.settle(consumer, accepted=await rig.take(consumer))
+        warnings = [line for line in await rig.backend.warnings(queue) if "trimmed" in line]
+        await rig.expect_stats()
+    assert cli.xlen(queue) == len(warnings) == bool(why)
+    assert all(why in line for line in warnings)
+
+
+async def test_a_stream_that_someone_made_in_place_of_ours_is_not_trimmed(rig, cli, queue):
+    consumer = await rig.consumer()
+    cli.delete(queue)
+    cli.xadd(queue, {"body": "theirs"})
+    await consumer.attach()
+    await rig.settle(consumer, accepted=await rig.take(consumer))
+    assert cli.xlen(queue) == 1
+
+
+async def test_only_a_fixed_set_of_keys_outlives_the_messages(rig, cli, queue):
+    await rig.send("big", body=bytes(MIB), delay=0.01)
+    consumer = await rig.consumer()
+    [big] = await rig.take(consumer)
+    await consumer.mark_alone(big)
+    await rig.settle(consumer, returned=[retry(big)])
+    [big] = await rig.take(consumer)
+    await rig.settle(consumer, buried=[Burial(big, DEATH, NO_ANNOTATIONS)])
+    await rig.sweep(Sweep.REDRIVE)
+    await rig.settle(consumer, accepted=await rig.take(consumer))
+    await rig.close(consumer)
+
+    left = {key.decode().removeprefix(f"{{{queue}}}:") for key in cli.keys(f"*{queue}*")}
+    assert left == {queue, "meta", "bell", "workerkit:control", "workerkit:dead"}
+    assert cli.xlen(queue) == cli.xlen(f"{{{queue}}}:workerkit:dead") == 0
+    assert cli.xinfo_consumers(queue, "workerkit") == []
+
+
+async def test_a_killed_workers_consumer_is_removed(rig, cli, queue):
+    await rig.send("a")
+    killed = rig.backend.consumer(queue, Role.WORKER)
+    await killed.attach()
+    await rig.take(killed, lease=0.05)
+    [leftover] = cli.xinfo_consumers(queue, "workerkit")
+    survivor = await rig.consumer()
+    await rig.settle(survivor, accepted=await rig.take(survivor))
+
+    def names():
+        return [consumer["name"] for consumer in cli.xinfo_consumers(queue, "workerkit")]
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(rig.take, survivor)
+        await eventually(lambda: leftover["name"] not in names(), "the consumer to be removed")
+        tasks.cancel_scope.cancel()
+
+
+async def test_entries_left_pending_by_another_program_are_taken_over(server, cli, queue):
+    cli.xadd(queue, {"body": "a"})
+    cli.xgroup_create(queue, "workerkit", "0")
+    cli.xreadgroup("workerkit", "the-old-worker", {queue: ">"})
+    async with rig_for(server.url, queue) as rig:
+        [message] = await rig.take(await rig.consumer(), lease=0.2)
+    assert (message.body, message.history.lost) == (b"a", 1)
+
+
+@pytest.mark.parametrize("how", ["XDEL", "XTRIM"])
+async def test_held_and_delayed_messages_outlive_the_deletion_of_their_entries(
+    rig, cli, queue, how
+):
+    consumer, (accepted, retried, buried, delayed) = await rig.held("a", "r", "b", "d")
+    await rig.settle(consumer, returned=[retry(delayed, 0.05)])
+    if how == "XDEL":
+        cli.xdel(queue, *(id for id, _ in cli.xrange(queue)))
+    else:
+        cli.xtrim(queue, 0, approximate=False)
+
+    assert await rig.renew(consumer, [accepted, retried, buried]) == []
+    burial = Burial(buried, DEATH, NO_ANNOTATIONS)
+    outcomes = {"accepted": [accepted], "returned": [retry(retried)], "buried": [burial]}
+    assert await rig.settle(consumer, **outcomes) == []
+    assert sorted(message.body for message in await rig.take(consumer, 2)) == [b"d", b"r"]
+    assert [letter.body for letter in await rig.letters(1)] == [b"b"]
+
+
+async def test_a_deleted_entry_whose_holder_is_gone_does_not_stay_pending(rig, cli, queue):
+    await rig.held("a", lease=0.05)
+    cli.xtrim(queue, 0, approximate=False)
+    other = await rig.consumer()
+    await anyio.sleep(0.06)
+    await rig.expect_nothing(other)
+    assert cli.xpending(queue, "workerkit")["pending"] == 0
+
+
+@pytest.mark.parametrize("what", ["stream", "group"])
+async def test_a_vanished_queue_is_reported_and_made_again(rig, cli, queue, what):
+    consumer, (held, waiting) = await rig.held("held", "waiting")
+    await rig.settle(consumer, returned=[retry(waiting)])
+    cli.xtrim(queue, 0, approximate=False)
+    cli.delete(queue) if what == "stream" else cli.xgroup_destroy(queue, "workerkit")
+
+    error = await error_of(rig.receive(consumer, 1, 0))
+    assert (error.kind, error.code, error.subject) == (ErrorKind.NOT_FOUND, "NOGROUP", queue)
+    assert await rig.renew(consumer, [held]) == [held]
+    assert await rig.settle(consumer, returned=[retry(held)]) == [held]
+    await rig.send("new")
+    await consumer.attach()
+    assert ids(await rig.take(consumer, 2)) == ["waiting", "new"]
+
+
+async def test_a_group_that_starts_new_skips_nothing_when_it_is_made_again(server, cli, queue):
+    async with rig_for(server.url, queue, start="new") as rig:
+        await rig.send("old")
+        await rig.expect_stats()
+        consumer = await rig.consumer()
+        cli.xgroup_destroy(queue, "workerkit")
+        await rig.send("new")
+        await consumer.attach()
+        assert ids(await rig.receive(consumer, 10, 0)) == ["new"]
+
+
+async def test_a_copy_that_is_refused_leaves_the_original(rig, cli, queue):
+    consumer, [message] = await rig.held("a")
+    burial = Burial(message, DEATH, NO_ANNOTATIONS)
+    cli.set(f"{{{queue}}}:workerkit:dead", "in the way")
+    assert (await error_of(rig.settle(consumer, buried=[burial]))).code == "WRONGTYPE"
+    cli.delete(f"{{{queue}}}:workerkit:dead")
+    assert await rig.settle(consumer, buried=[burial]) == []
+    assert ids(await rig.letters(1)) == ["a"]
+
+
+async def test_a_format_from_the_future_is_left_alone(rig, cli, queue):
+    await rig.send("a")
+    assert cli.hget(f"{{{queue}}}:meta", "format") == b"1"
+    cli.hset(f"{{{queue}}}:meta", "format", "2")
+    consumer = rig.backend.consumer(queue, Role.WORKER)
+    for call in (rig.send("b"), consumer.attach(), rig.backend.stats(queue), rig.sweep()):
+        error = await error_of(call)
+        assert error.kind is ErrorKind.UNSUPPORTED
+        assert "format 2" in str(error)
+    assert cli.xlen(queue) == 1
+
+
+async def test_a_key_of_another_type_is_refused(rig, cli, queue):
+    cli.rpush(queue, "a list")
+    outgoing = Outgoing(["a"], [b"secret"])
+    error = await error_of(rig.backend.send(queue, outgoing))
+    assert (error.kind, error.code) == (ErrorKind.UNSUPPORTED, "WRONGTYPE")
+    assert not outgoing.maybe_sent
+
+
+@pytest.mark.parametrize("foreign", [False, True])
+async def test_large_bodies_behind_small_ones_stay_near_the_byte_limit(rig, cli, queue, foreign):
+    for body in [b"small"] * 10 + [bytes(MIB // 8)] * 100:
+        cli.xadd(queue, {"body": body}) if foreign else await rig.send("id", body=body)
+    consumer = await rig.consumer()
+    messages = await consumer.receive(1000, max_bytes=MIB, lease=LONG, wait=0)
+    assert len(messages) >= 8
+    assert sum(len(message.body) for message in messages) <= 2 * MIB
+
+
+async def test_an_entry_with_more_fields_than_lua_can_unpack_is_kept(rig, cli, queue):
+    cli.xadd(queue, {"body": "wide"} | {f"h{number}": "v" for number in range(9000)})
+    consumer = await rig.consumer()
+    await rig.run_out(consumer, await rig.take(consumer))
+    [message] = await rig.take(consumer)
+    await rig.settle(consumer, buried=[Burial(message, DEATH, NO_ANNOTATIONS)])
+    [letter] = await rig.sweep(Sweep.REDRIVE)
+    assert (letter.body, len(letter.headers)) == (b"wide", 9000)
+
+
+async def test_counts_hold_after_others_delete_unread_entries(rig, cli, queue):
+    await rig.held(*numbered(3))
+    await rig.send(*numbered(40))
+    await rig.expect_stats(ready=40, held=3)
+    cli.xdel(queue, cli.xrange(queue)[20][0])
+    await rig.expect_stats(ready=39, held=3)
+    cli.xtrim(queue, 10, approximate=False)
+    await rig.expect_stats(ready=10, held=3)

@@ -1,0 +1,75 @@
+import pytest
+import trustme
+
+from tests.redis.rigs import error_of, rig_for
+from workerkit.errors import ErrorKind
+from workerkit.testing.conformance.rig import ids
+
+
+@pytest.fixture
+def files(tmp_path):
+    ca, stranger = trustme.CA(), trustme.CA()
+    server, client = ca.issue_cert("127.0.0.1"), ca.issue_cert("worker.example")
+    blobs = {
+        "ca": ca.cert_pem,
+        "other_ca": stranger.cert_pem,
+        "server": server.private_key_and_cert_chain_pem,
+        "misnamed": ca.issue_cert("redis.example").private_key_and_cert_chain_pem,
+        "cert": client.cert_chain_pems[0],
+        "key": client.private_key_pem,
+        "other_cert": stranger.issue_cert("worker.example").private_key_and_cert_chain_pem,
+    }
+    for name, blob in blobs.items():
+        blob.write_to_path(tmp_path / name)
+    return tmp_path
+
+
+@pytest.fixture
+def secure(start, files, queue):
+    def open_rig(identity="server", **tls):
+        pem = files / identity
+        options = (
+            "--tls-cert-file",
+            pem,
+            "--tls-key-file",
+            pem,
+            "--tls-ca-cert-file",
+            files / "ca",
+        )
+        server = start(*options, tls=True)
+        paths = {key: files / name for key, name in tls.items()}
+        return rig_for(server.url, queue, settings={"tls": paths})
+
+    return open_rig
+
+
+async def test_messages_pass_with_a_client_certificate(secure):
+    async with secure(ca="ca", cert="cert", key="key") as rig:
+        consumer = await rig.consumer()
+        await rig.send("large", body=bytes(3_000_000), delay=0.05)
+        [message] = await rig.take(consumer)
+    assert (ids([message]), len(message.body)) == (["large"], 3_000_000)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"ca": "other_ca"}, "certificate verify failed"),
+        ({}, "certificate verify failed"),
+        ({"ca": "ca", "identity": "misnamed"}, "mismatch"),
+        ({"ca": "absent"}, "cannot load"),
+    ],
+)
+async def test_a_server_that_cannot_be_verified_is_refused(secure, options, cause):
+    async with secure(cert="cert", key="key", **options) as rig:
+        error = await error_of(rig.backend.ping())
+    assert error.kind is ErrorKind.TLS
+    assert cause in str(error)
+
+
+@pytest.mark.parametrize("options", [{}, {"cert": "other_cert"}])
+async def test_a_client_that_the_server_refuses_is_told_the_likely_cause(secure, options):
+    async with secure(ca="ca", **options) as rig:
+        error = await error_of(rig.backend.ping())
+    # The server's alert can be overtaken by its reset, so the kind is not always TLS.
+    assert error.kind is ErrorKind.TLS or "client certificate" in str(error)

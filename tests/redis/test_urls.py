@@ -1,0 +1,53 @@
+import pytest
+from redis.crc import key_slot as reference_slot
+
+from workerkit.backends.redis import RedisBackend
+from workerkit.backends.redis.store import key_prefix, key_slot
+from workerkit.backends.redis.url import Login, parse_target
+from workerkit.clock import Clock
+from workerkit.config import Settings
+from workerkit.errors import ConfigError
+
+
+@pytest.mark.parametrize(
+    ("url", "addresses", "login"),
+    [
+        ("redis://", ["localhost:6379"], Login()),
+        ("REDIS://Host:1/2/", ["host:1"], Login(database=2)),
+        ("rediss://me:a%20b@[::1]", ["[::1]:6379"], Login("me", "a b")),
+        ("redis+sentinel://:p@a,b:5/main/1", ["a:26379", "b:5"], Login("", "p", 1)),
+        (["redis+cluster://a,b", "redis+cluster://c:7"], ["a:6379", "b:6379", "c:7"], Login()),
+    ],
+)
+def test_urls(url, addresses, login):
+    target = parse_target(Settings(url=url))
+    assert (list(map(str, target.addresses)), target.login) == (addresses, login)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"url": "redis+clustr://a"}, "did you mean 'redis\\+cluster'"),
+        ({"url": "redis://a/hunter2"}, "must be a number"),
+        ({"url": "redis://user:hunter2"}, "HOST:PORT"),
+        ({"url": "redis://a?password=hunter2"}, "no options"),
+        ({"url": "redis+sentinel://a"}, "name the service"),
+        ({"url": "redis+cluster://a/1"}, "only database 0"),
+        ({"url": ["redis://a/0", "redis://b/1"]}, "the same user"),
+        ({"url": "redis://a", "tls": {"ca": "ca.pem"}}, "write rediss://"),
+        ({"url": "redis+cluster://a", "queues": {"a}b": {}}}, "hash tag"),
+        ({"url": "redis+cluster://a", "queues": {"a{}b": {}}}, "hash tag"),
+    ],
+)
+def test_bad_settings(settings, cause):
+    with pytest.raises(ConfigError, match=cause) as caught:
+        RedisBackend(Settings(**settings), Clock())
+    assert "hunter2" not in str(caught.value)
+
+
+def test_helper_keys_share_their_streams_slot_and_no_other_queues_name():
+    names = ["orders", "{orders}", "{orders}.eu", "a{b", "x{{y}z}", "заказы"]
+    for name in names:
+        assert key_slot(name) == reference_slot(name.encode())
+        assert key_slot(name) == reference_slot(f"{key_prefix(name)}g{{r}}oup:due".encode())
+    assert len(set(map(key_prefix, names))) == len(names)
