@@ -3,6 +3,7 @@
 import json
 import re
 import tomllib
+import unicodedata
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,11 +59,24 @@ def read_file(path: Path) -> Layer:
     except RecursionError:
         problem = "is nested too deep"
     except ValueError as error:
-        problem = f"not valid TOML: {error}"
+        problem = f"not valid TOML: {error}{_culprit(text, str(error))}"
     else:
         return Layer.of(str(path), values)
     # Raised out here, so that it is not chained to an error that holds the file's passwords.
     raise config_error(str(path), (), problem)
+
+
+def _culprit(text: str, complaint: str) -> str:
+    """Names what pasting leaves behind. The line itself is not shown: it may hold a password."""
+    place = re.search(r"line (\d+), column (\d+)", complaint)
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :] if place else ""
+    if found.startswith("```"):
+        return "; remove the Markdown fence"
+    if found.startswith("\r") and found != "\r":
+        return "; lines must end in LF or CRLF"
+    if found[:1] > "\x7f" and unicodedata.category(found[0]) in ("Zs", "Cf", "Pi", "Pf"):
+        return f"; there is a {unicodedata.name(found[0]).lower()} there"
+    return ""
 
 
 def read_environment(

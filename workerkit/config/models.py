@@ -226,7 +226,7 @@ class RabbitMQSettings(Table):
 
 
 class QueueSettings(Table):
-    policy: str = "default"
+    policy: Name = "default"
     """The policy that decides outcomes."""
     concurrency: Annotated[int, Field(ge=1, le=100_000), NotBoolean] = 16
     """Handler calls running at once, per process."""

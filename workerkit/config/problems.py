@@ -54,6 +54,8 @@ def first_problem(error: ValidationError) -> tuple[Key, str]:
         key = ("url",)  # one URL is validated as a list of one
     if kind == "missing":
         return key, "is required"
+    if kind in ("string_too_short", "too_short"):
+        return key, "must not be empty"
     if kind == "value_error":
         return key, str(context["error"])
     problem = found["msg"].replace("Input should", "must").replace("String should", "must")
