@@ -1,0 +1,190 @@
+"""Connections on demand, shared by senders, receivers and management requests."""
+
+import itertools
+import ssl
+import time
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+import anyio
+import anyio.to_thread
+
+from workerkit.backends.rabbitmq.amqp import failures
+from workerkit.backends.rabbitmq.amqp.codec import decode, wire
+from workerkit.backends.rabbitmq.amqp.connection import Connection
+from workerkit.backends.rabbitmq.amqp.links import Batch, Receiver, Sender
+from workerkit.backends.rabbitmq.amqp.nodes import nodes_of, tls_context
+from workerkit.backends.rabbitmq.amqp.sections import (
+    CORRELATION_ID,
+    VALUE,
+    fields,
+    read_head,
+)
+from workerkit.backends.rabbitmq.amqp.session import Session
+from workerkit.config import Settings
+from workerkit.errors import BrokerError, ErrorKind
+
+_MAX_SENDERS = 200  # in one session, where RabbitMQ allows 256 links by default
+_SUBJECT = 3  # the property that holds a management reply's status
+
+
+def path(*segments: str) -> str:
+    return "".join(f"/{quote(segment, safe='')}" for segment in segments)
+
+
+class Address(NamedTuple):
+    """Where a message is sent. The default exchange, "", takes a queue's name as its key."""
+
+    exchange: str
+    key: str
+
+    def __str__(self) -> str:
+        if not self.exchange:
+            return path("queues", self.key)
+        return path("exchanges", self.exchange, *filter(None, [self.key]))
+
+
+class Client:
+    def __init__(self, settings: Settings) -> None:
+        self.nodes = nodes_of(settings)
+        self.connects = 0  # rises when the broker may have restarted
+        self._tls_settings = settings.tls
+        self._tls: ssl.SSLContext | None = None
+        self._connections: list[Connection] = []
+        self._connecting = anyio.Lock(fast_acquire=True)
+        self._last_failure: tuple[float, BrokerError] | None = None
+        # A refused permission ends a whole session, and permissions go by exchange.
+        self._by_exchange: dict[str, tuple[Session, dict[str, Sender]]] = {}
+        self._management: tuple[Sender, Receiver] | None = None
+        self._requesting = anyio.Lock()
+        self._request_ids = itertools.count()
+
+    async def close(self) -> None:
+        connections, self._connections = self._connections, []
+        for connection in connections:
+            await connection.close()
+
+    async def connection(self, asked_at: float | None = None) -> Connection:
+        """One with room for another session: RabbitMQ allows 64 on each by default."""
+        asked_at = asked_at or time.monotonic()
+        async with self._connecting:
+            self._connections = [known for known in self._connections if not known.error]
+            for connection in self._connections:
+                if connection.has_room:
+                    return connection
+            # Those who queued behind a failed attempt share it, and do not each wait as long again.
+            if self._last_failure and self._last_failure[0] > asked_at:
+                raise failures.again(self._last_failure[1])
+            try:
+                connection = await self._connect()
+            except BrokerError as error:
+                self._last_failure = time.monotonic(), failures.again(error)
+                raise
+            self._connections.append(connection)
+            self.connects += 1
+            return connection
+
+    async def _connect(self) -> Connection:
+        if self._tls is None and self.nodes[0].secure:
+            self._tls = await anyio.to_thread.run_sync(tls_context, self._tls_settings)
+        errors = []
+        for node in list(self.nodes):
+            connection = Connection(node)
+            try:
+                await connection.open(self._tls, min(15, failures.PATIENCE / len(self.nodes)))
+            except BrokerError as error:
+                errors.append(error)
+                self.nodes.append(self.nodes.pop(0))
+            else:
+                return connection
+        telling = next((error for error in errors if error.kind != ErrorKind.CONNECTION), errors[0])
+        text = "; ".join(map(str, errors))
+        raise BrokerError(text, telling.kind, code=telling.code, subject=telling.subject)
+
+    async def ping(self) -> None:
+        """Attaching needs no permission here, and is answered even during an alarm."""
+        link = Sender((await self.connection()).begin(), "/management", "the broker", "ping")
+        try:
+            await link.answer(lambda: link.attached)
+        finally:
+            link.session.end()
+
+    async def receiver(self, queue: str) -> Receiver:
+        """An attached receiver with no credit, in a session of its own."""
+        receiver = Receiver((await self.connection()).begin(), path("queues", queue), queue)
+        try:
+            await receiver.answer(lambda: receiver.attached)
+        except BaseException:
+            receiver.session.end()
+            raise
+        return receiver
+
+    async def sender(self, address: Address) -> Sender:
+        """A sender that may not be attached yet. Use it at once, while it cannot be evicted."""
+        while True:
+            session, senders = self._by_exchange.get(address.exchange, (None, {}))
+            if session is None or session.error:
+                connection = await self.connection()
+                if self._by_exchange.get(address.exchange, (None,))[0] is session:
+                    self._by_exchange[address.exchange] = connection.begin(), {}
+                continue
+            sender = senders.pop(address.key, None)
+            if sender is None or sender.error:
+                if len(session.links) >= min(_MAX_SENDERS, session.max_links):
+                    await self._make_room(session, senders)
+                    continue
+                sender = Sender(session, str(address), address.exchange or address.key)
+            senders[address.key] = sender  # the most recently used is last
+            return sender
+
+    async def _make_room(self, session: Session, senders: dict[str, Sender]) -> None:
+        first = next(iter(session.links.values()))
+        if not first.attached:  # the session's limit may not be known yet
+            await failures.in_time(first.changed, lambda: first.attached or first.error)
+            if len(session.links) < min(_MAX_SENDERS, session.max_links):
+                return
+        idle = [key for key, sender in senders.items() if not sender.open]
+        leaving = [senders.pop(key) for key in idle[: _MAX_SENDERS // 4]]
+        if leaving and not session.mid_message:
+            for sender in leaving:
+                sender.detach()
+            last = leaving[-1]
+            await failures.in_time(last.changed, lambda: last.error)
+        else:
+            senders.update(zip(idle, leaving, strict=False))
+            await anyio.sleep(0.005)
+
+    async def send(self, address: Address, batch: Batch) -> None:
+        await (await self.sender(address)).send(batch)
+
+    async def request(self, method: str, target: str, body: Any, subject: str) -> tuple[int, Any]:
+        """Ask the management node, and return the status and body of its reply.
+
+        One at a time, because a refused permission ends the session with all that is under way.
+        """
+        asked_at = time.monotonic()
+        async with self._requesting:
+            if self._management is None or any(link.error for link in self._management):
+                if self._management:
+                    self._management[0].session.end()
+                session = (await self.connection(asked_at)).begin()
+                pair = session, "/management", subject, "management"
+                self._management = Sender(*pair), Receiver(*pair)
+            sender, receiver = self._management
+            sender.subject = receiver.subject = subject
+            await receiver.answer(lambda: receiver.attached)
+            number = str(next(self._request_ids))
+            asking = wire.Properties(number, to=target, subject=method, reply_to="$me")
+            receiver.grant(8)
+            sender.start(Batch([asking.encode() + wire.AmqpValue(body).encode()]))
+            while True:
+                await receiver.answer(lambda: receiver.arrived or sender.session.blocked)
+                if not receiver.arrived:
+                    raise failures.alarm(subject)
+                [(_, reply)] = receiver.take(1)
+                head = read_head(reply)
+                properties = fields(head.properties, CORRELATION_ID + 1)
+                if decode(properties[CORRELATION_ID]) == number:  # else its asker was cancelled
+                    return int(decode(properties[_SUBJECT])), decode(
+                        reply[head.size + len(VALUE) :]
+                    )

@@ -1,0 +1,259 @@
+"""One socket: the handshake, framing and heartbeats. Frames are handled as they arrive."""
+
+import asyncio
+import re
+import ssl
+import struct
+import uuid
+from typing import Any, cast
+
+import anyio
+
+from workerkit.backends.rabbitmq.amqp.codec import ProtocolError, wire
+from workerkit.backends.rabbitmq.amqp.failures import again, quoted, refusal
+from workerkit.backends.rabbitmq.amqp.nodes import Node
+from workerkit.backends.rabbitmq.amqp.session import FRAME_SIZE, Session
+from workerkit.clock import Signal
+from workerkit.errors import BrokerError, ErrorKind
+
+_TICK = 5.0
+# Silence is counted in ticks, so that a pause of our own event loop is not taken for the broker's.
+_SILENCE = 20.0
+_FRAME_HEADER = struct.Struct(">IBBH")
+# A frame's header and the start of a transfer as RabbitMQ writes it: a short list of six fields,
+# on handle 0, with a full-width delivery id. Any other frame goes through the codec.
+_TRANSFER = struct.Struct(">IHH4sB3sI")
+_TRANSFER_START, _TRANSFER_SHAPE, _FALSE = b"\x00\x53\x14\xc0", b"\x06\x43\x70", 0x42
+_SASL_REFUSED = 1
+
+
+class Connection(asyncio.Protocol):
+    """Once `error` is set the connection is over, and so are all of its sessions."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.error: BrokerError | None = None
+        self.version: tuple[int, ...] = ()
+        self.max_frame_size = 512
+        self.sessions: dict[int, Session] = {}  # by our channel
+        self._by_their_channel: dict[int, Session] = {}
+        self._channels = 0
+        self._changed = Signal()
+        self._loop = asyncio.get_running_loop()
+        self._transport: asyncio.Transport | None = None
+        self._expected_header: bytes | None = wire.AMQP_SASL_HEADER
+        self._unread = b""
+        self._unwritten: list[bytes] = []
+        self._silent_for = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def open(self, tls: ssl.SSLContext | None, timeout: float) -> None:
+        try:
+            with anyio.fail_after(timeout):
+                host, port = self.node.host, self.node.port
+                await self._loop.create_connection(lambda: self, host, port, ssl=tls)
+                await self._changed.until(lambda: self.version or self.error)
+        except (OSError, UnicodeError) as error:
+            self.connection_lost(error)
+        finally:
+            if not self.version:
+                self._lose("the attempt was given up")
+        if self.error:
+            raise again(self.error)
+
+    async def close(self) -> None:
+        """Waits briefly for the broker's answer, which shows that it has read all that we sent."""
+        try:
+            if not self.error:
+                self.send(0, wire.Close())
+                with anyio.move_on_after(2, shield=True):
+                    await self._changed.until(lambda: self.error)
+        finally:
+            self._lose("closed")
+
+    @property
+    def has_room(self) -> bool:
+        return not self.error and len(self.sessions) < self._channels
+
+    def begin(self) -> Session:
+        channel = next(n for n in range(self._channels) if n not in self.sessions)
+        session = self.sessions[channel] = Session(self, channel)
+        return session
+
+    def send(self, channel: int, performative: wire.Performative) -> None:
+        self.write(wire.build_frame(wire.FRAME_TYPE_AMQP, channel, performative.encode()))
+
+    def write(self, *data: bytes) -> None:
+        """All that is written in one turn of the event loop leaves in one system call."""
+        if not self._unwritten:
+            self._loop.call_soon(self.flush)
+        self._unwritten += data
+
+    def flush(self) -> None:
+        data, self._unwritten = self._unwritten, []
+        if data and self._transport and not self._transport.is_closing():
+            self._transport.write(b"".join(data))
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self.write(wire.AMQP_SASL_HEADER)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        cut = isinstance(exc, ssl.SSLEOFError | ssl.SSLZeroReturnError)
+        if isinstance(exc, ssl.SSLError) and not cut and not self.version:
+            self._lose(f"TLS failed: {exc}", ErrorKind.TLS)
+        else:
+            self._lose("the connection was closed" if exc is None else str(exc) or "no answer")
+
+    def data_received(self, data: bytes) -> None:
+        self._silent_for = 0.0
+        try:
+            data = self._unread + data
+            self._unread = data[self._read(data) :]
+        except (ProtocolError, LookupError, TypeError, ValueError) as error:
+            self._lose(f"it sent a frame that cannot be read ({type(error).__name__})")
+        for session in self._by_their_channel.values():
+            if session.stirred:
+                session.after_reading()
+
+    def _read(self, data: bytes) -> int:
+        """Handle every whole frame, and return how many bytes they took."""
+        at, available = 0, len(data)
+        sessions, peek = self._by_their_channel, _TRANSFER.unpack_from
+        while available - at >= 8:
+            if available - at >= _TRANSFER.size:
+                size, plain, channel, start, length, shape, delivery = peek(data, at)
+                payload, end = at + 13 + length, at + size
+                if (
+                    shape == _TRANSFER_SHAPE
+                    and start == _TRANSFER_START
+                    and plain == 0x0200
+                    and payload <= end <= available
+                    and data[payload - 1] == _FALSE  # no more frames to this message
+                ):
+                    sessions[channel].on_transfer(delivery, data[payload:end], False)
+                    at = end
+                    continue
+            if self.error:
+                return available
+            if self._expected_header:
+                self._on_header(data[at : at + 8])
+                at += 8
+                continue
+            size, offset, kind, channel = _FRAME_HEADER.unpack_from(data, at)
+            if not 8 <= offset * 4 <= size <= FRAME_SIZE:
+                raise ProtocolError("a frame of impossible size")
+            if at + size > available:
+                break
+            frame, rest = wire.decode_frame_body(kind, data[at + offset * 4 : at + size])
+            self._on_frame(channel, frame, rest)
+            at += size
+        return at
+
+    def _on_header(self, header: bytes) -> None:
+        if header != self._expected_header:
+            text = "it does not speak AMQP 1.0 there; workerkit needs RabbitMQ 4.0 or newer"
+            if header.startswith(b"\x15\x03"):
+                self._lose("it expects TLS there: use amqps://", ErrorKind.TLS)
+            self._lose(text, ErrorKind.UNSUPPORTED)
+        self._expected_header = None
+
+    def _on_frame(self, channel: int, frame: wire.FrameBody, payload: bytes) -> None:
+        match frame:
+            case None:
+                pass
+            case wire.SaslMechanisms():
+                self._log_in(frame.server_mechanisms)
+            case wire.SaslOutcome():
+                self._on_logged_in(frame)
+            case wire.Open():
+                self._on_open(frame)
+            case wire.Close():
+                self.send(0, wire.Close())
+                self.flush()
+                self._fail(self._reason_for(frame))
+            case wire.Begin(remote_channel=int(ours)):
+                self._by_their_channel[channel] = self.sessions[ours]
+                self.sessions[ours].on_frame(frame, payload)
+            case wire.End():
+                session = self._by_their_channel.pop(channel)
+                session.on_frame(frame, payload)
+                del self.sessions[session.channel]
+            case _:
+                self._by_their_channel[channel].on_frame(frame, payload)
+
+    def _log_in(self, offered: list[str]) -> None:
+        if self.node.user is None:
+            init = wire.SaslInit(wire.MECHANISM_EXTERNAL, b"")
+        else:
+            secret = wire.build_plain_initial_response(self.node.user, self.node.password)
+            init = wire.SaslInit(wire.MECHANISM_PLAIN, secret)
+        if init.mechanism in offered:
+            self.write(wire.build_frame(wire.FRAME_TYPE_SASL, 0, init.encode()))
+        else:
+            text = f"it offers no {init.mechanism} login, only {quoted(', '.join(offered))}"
+            self._lose(text, ErrorKind.CREDENTIALS)
+
+    def _on_logged_in(self, outcome: wire.SaslOutcome) -> None:
+        if not outcome.succeeded:
+            who = "the client certificate" if self.node.user is None else "the user or password"
+            if outcome.code == _SASL_REFUSED:
+                self._lose(f"it refused {who}", ErrorKind.CREDENTIALS)
+            self._lose(f"it could not check {who}")
+            return
+        self._expected_header = wire.AMQP_PROTOCOL_HEADER
+        self.write(wire.AMQP_PROTOCOL_HEADER)
+        opening = wire.Open(
+            f"workerkit-{uuid.uuid4().hex[:12]}",
+            hostname=f"vhost:{self.node.vhost}",
+            max_frame_size=FRAME_SIZE,
+            idle_time_out=int(_SILENCE / 2 * 1000),
+            properties={"product": "workerkit"},
+        )
+        self.send(0, opening)
+
+    def _on_open(self, frame: wire.Open) -> None:
+        about: dict[Any, Any] = frame.properties or {}
+        version = tuple(map(int, re.findall(r"\d+", str(about.get("version")))[:2]))
+        if "RabbitMQ" not in str(about.get("product")) or version < (4, 0):
+            found = quoted(f"{about.get('product')} {about.get('version')}")
+            text = f"it is {found}; workerkit needs RabbitMQ 4.0 or newer"
+            self._lose(text, ErrorKind.UNSUPPORTED)
+            return
+        self.version = version
+        self.max_frame_size = frame.max_frame_size
+        self._channels = frame.channel_max + 1
+        self._beat(min(_TICK, frame.idle_time_out / 2000) if frame.idle_time_out else _TICK)
+        self._changed.notify()
+
+    def _reason_for(self, close: wire.Close) -> BrokerError:
+        error = refusal(close.error, f"the connection to {self.node}", ErrorKind.CONNECTION)
+        if self.version:  # whatever the cause, the cure is another connection
+            error.kind = ErrorKind.CONNECTION
+        return error
+
+    def _beat(self, tick: float) -> None:
+        if self._silent_for >= _SILENCE:
+            self._lose(f"it has been silent for {_SILENCE:.0f} s")
+        else:
+            self._silent_for += tick
+            self.write(wire.EMPTY_FRAME)
+            self._timer = self._loop.call_later(tick, self._beat, tick)
+
+    def _lose(self, why: str, kind: ErrorKind = ErrorKind.CONNECTION) -> None:
+        verb = "lost" if self.version else "cannot use"
+        text = f"{verb} RabbitMQ at {self.node}: {why}"
+        self._fail(BrokerError(text, kind, subject=str(self.node)))
+
+    def _fail(self, error: BrokerError) -> None:
+        if self._transport:
+            self._transport.abort()
+            self._transport = None
+        if self.error:
+            return
+        self.error = error
+        if self._timer:
+            self._timer.cancel()
+        for session in self.sessions.values():
+            session.fail(error)
+        self._changed.notify()

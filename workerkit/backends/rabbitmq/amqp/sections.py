@@ -1,0 +1,96 @@
+"""A message's sections, found by their lengths and left encoded until someone reads them."""
+
+import json
+from typing import NamedTuple
+
+from workerkit.backends.rabbitmq.amqp.codec import NULL, decode, encoding, items, skip
+
+HEADER, ANNOTATIONS, PROPERTIES, APPLICATION, DATA, SEQUENCE, VALUE = (
+    bytes((0, encoding.CODE_SMALLULONG, code)) for code in (0x70, 0x72, *range(0x73, 0x78))
+)
+_DELIVERY_ANNOTATIONS = b"\x00\x53\x71"
+# Producers may spell a section's descriptor as a full-width number or as a name.
+_SPELLINGS = {
+    spelling: bytes((0, encoding.CODE_SMALLULONG, code))
+    for code, name in enumerate(
+        (
+            "header:list",
+            "delivery-annotations:map",
+            "message-annotations:map",
+            "properties:list",
+            "application-properties:map",
+            "data:binary",
+            "amqp-sequence:list",
+            "amqp-value:*",
+        ),
+        start=0x70,
+    )
+    for spelling in (code, f"amqp:{name}")
+}
+_BEFORE_THE_BODY = (HEADER, _DELIVERY_ANNOTATIONS, ANNOTATIONS, PROPERTIES, APPLICATION)
+
+# Positions in the header's and the properties' lists.
+PRIORITY, FIRST_ACQUIRER, DELIVERY_COUNT = 1, 3, 4
+MESSAGE_ID, USER_ID, CORRELATION_ID, CONTENT_TYPE, CREATION_TIME = 0, 1, 5, 6, 9
+
+
+class Head(NamedTuple):
+    """The encoded value of each section before the body; empty where there is none."""
+
+    header: bytes
+    annotations: bytes
+    properties: bytes
+    application: bytes
+    size: int
+
+
+def read_head(payload: bytes) -> Head:
+    found = dict.fromkeys(_BEFORE_THE_BODY, b"")
+    at = 0
+    while at < len(payload):
+        kind, start, end = _section(payload, at)
+        if kind not in found:
+            break
+        found[kind], at = payload[start:end], end
+    return Head(found[HEADER], found[ANNOTATIONS], found[PROPERTIES], found[APPLICATION], at)
+
+
+def read_body(tail: bytes) -> bytes:
+    """The body in the sections after the head. Structured AMQP values are given as JSON."""
+    parts, at = [], 0
+    while at < len(tail):
+        kind, start, at = _section(tail, at)
+        if kind in (DATA, SEQUENCE, VALUE):
+            parts.append(_as_bytes(tail[start:at]))
+    return b"".join(parts)
+
+
+def fields(section: bytes, count: int) -> list[bytes]:
+    """At least `count` encoded fields of a list, whose trailing nulls may have been left out."""
+    found = items(section)
+    return found + [NULL] * (count - len(found))
+
+
+def _section(payload: bytes, at: int) -> tuple[bytes | None, int, int]:
+    """A section's kind, and where its value starts and ends."""
+    kind: bytes | None = payload[at : at + 3]
+    start = at + 3
+    if not payload.startswith(b"\x00\x53", at):
+        start = skip(payload, at + 1)
+        descriptor = decode(payload[at + 1 : start])
+        kind = _SPELLINGS.get(descriptor) if isinstance(descriptor, int | str) else None
+    return kind, start, skip(payload, start)
+
+
+def _as_bytes(encoded: bytes) -> bytes:
+    match value := decode(encoded):
+        case bytes():
+            return value
+        case str():
+            return value.encode()
+        case None:
+            return b""
+    try:
+        return json.dumps(value).encode()
+    except TypeError:
+        return encoded

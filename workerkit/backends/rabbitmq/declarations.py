@@ -1,0 +1,132 @@
+"""Every queue, exchange and binding that workerkit needs, as plain values.
+
+    NAME            the queue; dead-letters to NAME.dead
+    NAME.dead       its dead letters
+    NAME.alone      a suspect message while it runs alone; dead-letters back to NAME
+    the ladder      delays, for all the queues of a virtual host
+
+Rung N of the ladder holds every message for 50 ms * 2**N, so none waits behind a longer delay. A
+routing key spells a delay in binary, lowest digit first. Exchange N sends a message into rung N if
+digit N is 1, and else on to exchange N - 1, which is also where rung N dead-letters to.
+"""
+
+import hashlib
+import math
+from typing import Any, NamedTuple
+
+from workerkit.backends.rabbitmq.amqp.client import Address
+from workerkit.config import QueueSettings
+
+# Out of reach, but finite: before 4.3, -1 sends returned messages to the back of the queue.
+NO_LIMIT = 2**31 - 1
+_STEP_MS = 50
+_RUNGS = 27
+_LADDER = "workerkit.v1.delay"
+DUE = f"{_LADDER}.due"
+# Takes what falls due for a queue that is gone, which would otherwise stop a rung for everyone.
+UNROUTED = f"{_LADDER}.unrouted"
+LADDER_PATTERN = _LADDER.replace(".", r"\.") + r"\..*"
+
+
+class Queue(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+
+
+class Exchange(NamedTuple):
+    name: str
+    type: str
+    arguments: dict[str, Any]
+
+
+class Binding(NamedTuple):
+    source: str
+    key: str
+    destination: str
+    to_queue: bool = True
+
+
+Declaration = Queue | Exchange | Binding
+
+
+def dead_name(queue: str, settings: QueueSettings) -> str:
+    return settings.rabbitmq.dead_queue or f"{queue}.dead"
+
+
+def main_queue(queue: str, settings: QueueSettings) -> Queue:
+    arguments = _quorum(NO_LIMIT) | _dead_lettering("", dead_name(queue, settings))
+    if settings.sequence:
+        arguments["x-single-active-consumer"] = True
+    return Queue(queue, arguments)
+
+
+def dead_queue(queue: str, settings: QueueSettings) -> Queue:
+    return Queue(dead_name(queue, settings), _quorum(NO_LIMIT))
+
+
+def alone_queue(queue: str) -> Queue:
+    """A lost connection sends a message back at once; the TTL, one that nobody came for."""
+    arguments = _quorum(0) | _dead_lettering("", queue) | {"x-message-ttl": 5000}
+    return Queue(f"{queue}.alone", arguments)
+
+
+def feeds(queue: str, settings: QueueSettings) -> list[Binding]:
+    return [Binding(feed.exchange, feed.key, queue) for feed in settings.rabbitmq.bindings]
+
+
+def ladder() -> list[Declaration]:
+    """From the bottom up, so that nothing routes to what is not there yet."""
+    parts: list[Declaration] = [
+        Queue(UNROUTED, _quorum(NO_LIMIT)),
+        Exchange(UNROUTED, "fanout", {}),
+        Binding(UNROUTED, "", UNROUTED),
+        Exchange(DUE, "topic", {"alternate-exchange": UNROUTED}),
+    ]
+    below = DUE
+    for number in range(_RUNGS):
+        rung, lower_digits = _rung(number), "*." * number
+        holding = _quorum(NO_LIMIT) | _dead_lettering(below) | {"x-message-ttl": _STEP_MS << number}
+        parts += [
+            Queue(rung, holding),
+            Exchange(rung, "topic", {}),
+            Binding(rung, f"{lower_digits}1.#", rung),
+            Binding(rung, f"{lower_digits}0.#", below, to_queue=False),
+        ]
+        below = rung
+    return parts
+
+
+def ladder_exit(queue: str) -> Binding:
+    return Binding(DUE, f"#.{_word(queue)}", queue)
+
+
+def route(queue: str, delay: float) -> Address:
+    """Where to send a message for it to reach the queue after `delay`, and under 100 ms later."""
+    if delay <= 0:
+        return Address("", queue)
+    least = min(math.ceil(delay * 1000 / _STEP_MS), 2**_RUNGS - 2)
+    steps = min(least, least + 1, key=int.bit_count)  # each 1 is a trip through a queue
+    digits = ".".join(reversed(f"{steps:b}"))
+    return Address(_rung(steps.bit_length() - 1), f"{digits}.{_word(queue)}")
+
+
+def _rung(number: int) -> str:
+    return f"{_LADDER}.{number:02}"
+
+
+def _word(queue: str) -> str:
+    """A queue's name may be long, and may hold the dots and wildcards of a topic."""
+    return hashlib.sha256(queue.encode()).hexdigest()[:32]
+
+
+def _quorum(delivery_limit: int) -> dict[str, Any]:
+    return {"x-queue-type": "quorum", "x-delivery-limit": delivery_limit}
+
+
+def _dead_lettering(exchange: str, key: str | None = None) -> dict[str, Any]:
+    arguments = {
+        "x-dead-letter-exchange": exchange,
+        "x-dead-letter-strategy": "at-least-once",
+        "x-overflow": "reject-publish",
+    }
+    return arguments if key is None else arguments | {"x-dead-letter-routing-key": key}

@@ -1,0 +1,140 @@
+"""Carries out settlements: natively where the queue makes that safe, else by copy and accept.
+
+The invariant: an original is accepted only after the broker has confirmed its copy.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import anyio
+
+from workerkit.annotations import Annotations
+from workerkit.backends.rabbitmq import declarations
+from workerkit.backends.rabbitmq.amqp.client import Address, Client
+from workerkit.backends.rabbitmq.amqp.codec import wire
+from workerkit.backends.rabbitmq.amqp.links import Batch, Receiver
+from workerkit.backends.rabbitmq.receipts import Receipt
+from workerkit.backends.rabbitmq.record import Record
+from workerkit.backends.rabbitmq.stored import Stored
+from workerkit.errors import BrokerError
+from workerkit.message import Message
+from workerkit.settlements import Burial, Return
+
+ACCEPTED, RELEASED = wire.Accepted(), wire.Released()
+# As a lost connection does it: the broker counts a failed return, and no record explains it.
+LOST = wire.Modified(delivery_failed=True)
+NATIVE_DELAYS = (4, 3)
+_ADDRESSES_AT_ONCE = 32
+
+
+class Copy(NamedTuple):
+    message: Message
+    address: Address
+    annotations: Annotations
+    news: Record
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """What a queue can be trusted with."""
+
+    quorum: bool = True
+    ours: bool = False
+    dead_queue: str = ""
+    own_dead_letters: bool = False  # `dead_letter = "broker"`
+    version: tuple[int, ...] = ()
+
+
+def plan_return(verdict: Return, traits: Traits, now: float) -> wire.DeliveryState | Copy:
+    message, history, annotations, delay = verdict
+    stored: Stored = message.receipt.stored
+    news: Record = {"history": history}
+    modern = traits.quorum and traits.version >= NATIVE_DELAYS
+    if (modern or (traits.ours and delay <= 0)) and not stored.needs_copy(annotations):
+        # From 4.3 only failed returns count toward a delivery limit, so others' queues get none.
+        failed = traits.ours and history.failures > message.history.failures
+        native: Record = {**news, "counted": stored.failed_returns + failed}
+        if delay > 0:
+            native["due"] = now + delay
+        changes = stored.amendment(annotations, native)
+        if delay > 0:
+            changes["x-opt-delivery-time"] = wire.Timestamp((now + delay) * 1000 + 1)
+        if _fits(state := wire.Modified(failed, False, changes), message):
+            return state
+    return Copy(message, declarations.route(message.queue, delay), annotations, news)
+
+
+def plan_burial(verdict: Burial, traits: Traits, *, alone: bool) -> wire.DeliveryState | Copy:
+    message, death, annotations = verdict
+    stored: Stored = message.receipt.stored
+    news: Record = {"death": death}
+    by_broker = traits.own_dead_letters and not traits.ours
+    if by_broker and alone:
+        return Copy(message, Address("", message.queue), annotations, {**news, "doomed": True})
+    if by_broker or (traits.ours and not alone and not stored.needs_copy(annotations)):
+        state = wire.Modified(True, True, stored.amendment(annotations, news))
+        if traits.quorum and _fits(state, message):
+            return state
+        if by_broker:
+            return wire.Rejected()
+    return Copy(message, Address("", traits.dead_queue), annotations, news)
+
+
+def unchanged(message: Message, delay: float = 0.0) -> Copy:
+    """A copy that has the message's counts in its record, and none in the broker's."""
+    address = declarations.route(message.queue, delay)
+    return Copy(message, address, message.receipt.stored.annotations, {"history": message.history})
+
+
+def settle(messages: Iterable[Message], state: wire.DeliveryState) -> None:
+    by_link: dict[Receiver, list[int]] = defaultdict(list)
+    for message in messages:
+        by_link[message.receipt.link].append(message.receipt.id)
+    for link, ids in by_link.items():
+        link.settle(ids, state)
+        link.session.connection.flush()
+
+
+async def move(client: Client, copies: Sequence[Copy]) -> None:
+    """Send the copies, and accept the original of each that is confirmed. Others stay held."""
+    groups: dict[Address, list[Copy]] = defaultdict(list)
+    for copy in copies:
+        groups[copy.address].append(copy)
+    waiting, errors = list(groups.items()), []
+
+    async def work() -> None:
+        while waiting:
+            address, group = waiting.pop()
+            batch = Batch([_encode(copy) for copy in group])
+            try:
+                await client.send(address, batch)
+            except BrokerError as error:
+                errors.append(error)
+                if error.code is None:  # the connection: no use in trying each address
+                    waiting.clear()
+            finally:
+                settle([group[position].message for position in batch.confirmed], ACCEPTED)
+
+    if len(waiting) <= 1:
+        await work()
+    else:
+        async with anyio.create_task_group() as tasks:
+            for _ in range(min(len(waiting), _ADDRESSES_AT_ONCE)):
+                tasks.start_soon(work)
+    if errors:
+        raise errors[0]
+
+
+def _encode(copy: Copy) -> bytes:
+    receipt: Receipt = copy.message.receipt
+    user, delayed = receipt.link.session.connection.node.user, bool(copy.address.exchange)
+    head = receipt.stored.copy(copy.annotations, copy.news, user=user, delayed=delayed)
+    return head + receipt.encoded_body(copy.message.body)
+
+
+def _fits(state: wire.Modified, message: Message) -> bool:
+    """An outcome must fit one frame, or the broker closes the connection."""
+    receipt: Receipt = message.receipt
+    return len(state.encode()) + 64 <= receipt.link.session.connection.max_frame_size

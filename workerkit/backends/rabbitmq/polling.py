@@ -1,0 +1,101 @@
+"""A consumer for `poll`. RabbitMQ has no lease that runs out, so the client keeps the time."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from workerkit.backends.rabbitmq import outcomes
+from workerkit.backends.rabbitmq.amqp.links import Receiver
+from workerkit.backends.rabbitmq.consumer import WorkerConsumer
+from workerkit.clock import Signal
+from workerkit.errors import BrokerError
+from workerkit.message import Message
+from workerkit.settlements import Return, Settlements
+
+if TYPE_CHECKING:
+    from workerkit.backends.rabbitmq.backend import RabbitMQBackend
+
+
+class PollingConsumer(WorkerConsumer):
+    def __init__(self, backend: "RabbitMQBackend", queue: str) -> None:
+        super().__init__(backend, queue)
+        self._deadlines: dict[Message, float] = {}
+        self._next_check = math.inf  # no later than the first deadline
+        self._rescheduled = Signal()
+        self._watching = False
+
+    def _check_settings(self) -> None:
+        """No handler runs, so its `timeout` does not matter."""
+
+    async def receive(
+        self, count: int, *, max_bytes: int, lease: float, wait: float | None
+    ) -> list[Message]:
+        await self._expire()
+        async with self._fetching:
+            messages = await self._fetch(self._attached(), count, max_bytes, wait)
+        self._lease(messages, lease)
+        return messages
+
+    async def settle(self, settlements: Settlements) -> list[Message]:
+        await self._expire()
+        messages = settlements.messages()
+        links = {message.receipt.link for message in self._holding(messages)}
+        missed = await super().settle(settlements)
+        for message in messages:
+            self._deadlines.pop(message, None)
+        for link in links:
+            # The caller is told whether it worked, and may exit next: see that the broker has it.
+            await link.drain(0)
+        return missed
+
+    async def renew(self, messages: Sequence[Message], lease: float) -> list[Message]:
+        await self._expire()
+        held = [message for message in self._holding(messages) if message in self._deadlines]
+        self._lease(held, lease)
+        if not messages:
+            self._attached()
+        kept = set(held)
+        return [message for message in messages if message not in kept]
+
+    def _lease(self, messages: list[Message], lease: float) -> None:
+        deadline = self._clock.now() + lease
+        self._deadlines.update(dict.fromkeys(messages, deadline))
+        if messages and deadline < self._next_check:
+            self._next_check = deadline
+            self._rescheduled.notify()
+            if not self._watching:
+                self._watching = True
+                self._backend.tasks.start_soon(self._watch)
+
+    async def _watch(self) -> None:
+        while self._next_check < math.inf:
+            with self._clock.move_on_after(self._next_check - self._clock.now()):
+                await self._rescheduled.wait()
+            await self._expire()
+        self._watching = False
+
+    async def _expire(self, everything: bool = False) -> None:
+        now = math.inf if everything else self._clock.now()
+        if now < self._next_check:
+            return
+        over = [message for message, deadline in self._deadlines.items() if deadline <= now]
+        for message in over:
+            del self._deadlines[message]
+        self._next_check = min(self._deadlines.values(), default=math.inf)
+        returns = []
+        for message in self._holding(over):
+            abandoned = message.history.abandoned + 1
+            history = message.history._replace(abandoned=abandoned, redelivered=True)
+            returns.append(Return(message, history, message.receipt.stored.annotations, 0.0))
+        try:
+            with suppress(BrokerError):
+                await super().settle(Settlements(returned=returns))
+        finally:  # if no copy could be made, it must come back all the same
+            left = [message for message in self._holding(over) if message not in self._copying]
+            outcomes.settle(left, outcomes.LOST)
+
+    async def _leave(self, link: Receiver) -> None:
+        await self._expire(everything=True)
+        self._rescheduled.notify()
+        await super()._leave(link)

@@ -1,0 +1,271 @@
+"""A message as RabbitMQ holds it: reading one, copying one, and encoding new ones.
+
+A copy keeps the producer's properties, headers and body as the bytes that they came in.
+"""
+
+import hashlib
+import struct
+import uuid
+from functools import cached_property
+from typing import Any
+
+from workerkit.annotations import NO_ANNOTATIONS, PREFIX, Annotations
+from workerkit.backends.rabbitmq import record as records
+from workerkit.backends.rabbitmq.amqp import sections
+from workerkit.backends.rabbitmq.amqp.codec import NULL, decode, encoding, pairs, wire
+from workerkit.backends.rabbitmq.record import Record
+from workerkit.backends.seam import Outgoing
+from workerkit.message import FRESH, REDRIVEN, Cause, Death, Envelope, History
+
+# What the broker writes on each trip. In a copy they would mislead it, or route to other queues.
+_BROKERS = (
+    "x-exchange", "x-routing-key", "x-cc", "x-delivery-count", "x-acquired-count", "x-death",
+    "x-opt-deaths", "x-opt-delivery-time", "x-first-death-exchange", "x-first-death-queue",
+    "x-first-death-reason", "x-last-death-exchange", "x-last-death-queue", "x-last-death-reason",
+)  # fmt: skip
+_DROPPED = frozenset((*_BROKERS, records.KEY))
+# Kept in a copy, but neither a header nor an annotation of the user's.
+_HIDDEN = ("x-basic-", "x-opt-rabbitmq-", records.KEY)
+_DURABLE = wire.Header(durable=True).encode()
+_LIST32 = struct.Struct(">BII").pack
+_REASONS = {
+    "rejected": "discarded by a consumer",
+    "expired": "its time to live ran out",
+    "maxlen": "the queue was over its length limit",
+    "delivery_limit": "it reached the queue's delivery limit",
+}
+
+
+class Stored:
+    """The sections before a body, decoded as far as they are asked for. Nothing here raises."""
+
+    def __init__(self, queue: str, head: sections.Head) -> None:
+        self.queue = queue
+        self._head = head
+        self._marks = dict(pairs(head.annotations))
+        self._header = sections.fields(head.header, sections.DELIVERY_COUNT + 1)
+        self.record = records.load(self._mark(records.KEY))
+        # False once this queue has delivered it before, or any queue has dead-lettered it.
+        self.untouched = decode(self._header[sections.FIRST_ACQUIRER]) is True
+        self.dead_lettered = not self.untouched and "x-opt-deaths" in self._marks
+        counts = None if self.untouched else self._mark("x-acquired-count")
+        counts = None if self.untouched else counts or self._mark("x-delivery-count")
+        self.returns = _count(counts)  # to a quorum queue, for any reason
+        # Of those, the failed ones. Without any return, the header has another queue's count.
+        self.failed_returns = self.returns and _count(decode(self._header[sections.DELIVERY_COUNT]))
+
+    def _mark(self, key: str) -> Any:
+        return decode(self._marks[key]) if key in self._marks else None
+
+    @property
+    def own(self) -> Record:
+        """The record, unless it was made for another queue."""
+        return self.record if self.record.get("queue") == self.queue else Record()
+
+    def history(self, *, uncounted_loss: bool = False) -> History:
+        own = self.own
+        history = History(*own["history"]) if "history" in own else FRESH
+        if "death" in own and "doomed" not in own:  # an operator moved it back
+            history, own = REDRIVEN, Record()
+        lost = max(0, self.failed_returns - own.get("counted", 0)) + uncounted_loss
+        if "alone" in own and self._mark("x-last-death-reason") == "delivery_limit":
+            lost, history = 1, history._replace(deaths=history.deaths + 1)
+        if lost or self.returns or not (self.untouched or self.dead_lettered):
+            return history._replace(lost=history.lost + lost, redelivered=True)
+        return history
+
+    @cached_property
+    def _properties(self) -> list[bytes]:
+        return sections.fields(self._head.properties, sections.CREATION_TIME + 1)
+
+    @cached_property
+    def _deaths(self) -> list[dict[str, Any]]:
+        """The broker's notes on each time that it dead-lettered the message, newest first."""
+        deaths = self._mark("x-opt-deaths") if self.dead_lettered else None
+        return [d for d in deaths if isinstance(d, dict)] if isinstance(deaths, list) else []
+
+    @cached_property
+    def _origin(self) -> tuple[str | None, str | None]:
+        if "origin" in self.record:
+            return self.record["origin"]
+        if self._deaths:
+            keys = self._deaths[-1].get("routing-keys")
+            key = keys[0] if keys and isinstance(keys, list) else None
+            return _text(self._deaths[-1].get("exchange")), _text(key)
+        return _text(self._mark("x-exchange")), _text(self._mark("x-routing-key"))
+
+    @cached_property
+    def _given_id(self) -> str | None:
+        return _text(decode(self._properties[sections.MESSAGE_ID])) or None
+
+    @cached_property
+    def id(self) -> str:
+        return self._given_id or self.record.get("id") or uuid.uuid4().hex
+
+    def name_by_content(self, body: bytes) -> None:
+        """Give a dead letter that has no id one that is the same at every listing."""
+        if not (self._given_id or "id" in self.record):
+            parts = self._head.properties, self._head.application, body, b"%f" % self.death().at
+            self.id = hashlib.sha256(b"".join(parts)).hexdigest()[:32]
+
+    @cached_property
+    def _producers(self) -> dict[str, bytes]:
+        return {key: value for key, value in self._marks.items() if key not in _DROPPED}
+
+    @cached_property
+    def annotations(self) -> Annotations:
+        found = {key: decode(raw) for key, raw in self._producers.items() if _is_annotation(key)}
+        if "keys" in self.record:
+            found |= self.record.get("loose", {})
+            found = {key: found[key] for key in self.record["keys"] if key in found}
+        return Annotations(found) if found else NO_ANNOTATIONS
+
+    def envelope(self) -> Envelope:
+        # RabbitMQ turns the `x-` headers of an AMQP 0-9-1 publisher into annotations.
+        headers = {
+            key: decode(raw)
+            for key, raw in self._producers.items()
+            if not key.startswith((PREFIX, *_HIDDEN))
+        }
+        headers |= {key: decode(raw) for key, raw in pairs(self._head.application)}
+        created = decode(self._properties[sections.CREATION_TIME])
+        return Envelope(
+            self.id,
+            headers,
+            _text(decode(self._properties[sections.CONTENT_TYPE])),
+            _text(decode(self._properties[sections.CORRELATION_ID])),
+            self.annotations,
+            *self._origin,
+            sent_at=created / 1000 if isinstance(created, int) else None,
+        )
+
+    @property
+    def died_in(self) -> str | None:
+        """The queue that this dead letter came from, if anything tells."""
+        if "death" in self.record:
+            return self.record.get("queue")
+        return _text(self._deaths[0].get("queue")) if self._deaths else None
+
+    def death(self) -> Death:
+        if "death" in self.record:
+            return Death(*self.record["death"])
+        last = self._deaths[0] if self._deaths else {}
+        why = str(last.get("reason"))
+        at = last.get("last-time") or decode(self._properties[sections.CREATION_TIME])
+        return Death(
+            Cause.EXHAUSTED if why == "delivery_limit" else Cause.DISCARDED,
+            f"dead-lettered by RabbitMQ: {_REASONS[why]}" if why in _REASONS else "",
+            attempts=self.history().failures + 1,
+            at=at / 1000 if isinstance(at, int) and 0 < at < 2**44 else 0.0,
+        )
+
+    def _next_record(self, annotations: Annotations, news: Record) -> Record:
+        record: Record = {"v": 1, "queue": self.queue, "origin": self._origin}
+        if not self._given_id:
+            record["id"] = self.id
+        if annotations or self.annotations:
+            record["keys"] = list(annotations)
+        return record | news
+
+    def _changes(self, annotations: Annotations) -> dict[str, Any]:
+        old, loose = self.annotations, self.record.get("loose", ())
+        return {
+            key: value
+            for key, value in annotations.items()
+            if key in loose or key not in old or old[key] is not value
+        }
+
+    def needs_copy(self, annotations: Annotations) -> bool:
+        """A `modified` outcome can neither take an annotation away nor restore a priority."""
+        return "priority" in self.record or any(key not in annotations for key in self.annotations)
+
+    def amendment(self, annotations: Annotations, news: Record) -> dict[str, Any]:
+        """The annotations for a `modified` outcome."""
+        changes, record = self._changes(annotations), self._next_record(annotations, news)
+        # RabbitMQ takes these from an outcome, and then fails to deliver the message.
+        if loose := {k: v for k, v in changes.items() if v is None or isinstance(v, float)}:
+            record["loose"] = loose
+        kept = {key: value for key, value in changes.items() if key not in loose}
+        return kept | {records.KEY: records.dump(record)}
+
+    def copy(
+        self, annotations: Annotations, news: Record, *, user: str | None, delayed: bool = False
+    ) -> bytes:
+        """The head of a copy. It has no time to live, as after the broker's own dead-lettering."""
+        record, header = self._next_record(annotations, news), _DURABLE
+        priority = self.record.get("priority", decode(self._header[sections.PRIORITY]))
+        if isinstance(priority, int) and 0 <= priority <= 255:
+            if delayed:  # it would jump ahead in a rung, and hold up messages that are due first
+                record["priority"] = priority
+            else:
+                fields = [encoding.encode_boolean(True), encoding.encode_ubyte(priority)]
+                header = sections.HEADER + encoding.encode_list_of_encoded(fields)
+        marks = {
+            key: raw
+            for key, raw in self._producers.items()
+            if key in annotations or not _is_annotation(key)
+        }
+        marks |= {k: wire.encode_value(v) for k, v in self._changes(annotations).items()}
+        properties = self._head.properties
+        publisher = self._properties[sections.USER_ID]
+        if publisher != NULL and _text(decode(publisher)) != user:  # the broker would refuse it
+            anonymous = [self._properties[0], NULL, *self._properties[2:]]
+            properties = encoding.encode_list_of_encoded(anonymous)
+        parts = [header, _annotations(marks, record)]
+        if properties:
+            parts += sections.PROPERTIES, properties
+        if self._head.application:
+            parts += sections.APPLICATION, self._head.application
+        return b"".join(parts)
+
+
+def encode(queue: str, outgoing: Outgoing, now: float) -> list[bytes]:
+    """New messages. All that they share is encoded once."""
+    start = _DURABLE
+    if outgoing.delay > 0:
+        start += _annotations({}, {"v": 1, "origin": ("", queue)})
+    start += sections.PROPERTIES
+    after_id = [NULL] * sections.CREATION_TIME
+    if outgoing.correlation_id is not None:
+        after_id[sections.CORRELATION_ID - 1] = encoding.encode_string(outgoing.correlation_id)
+    if outgoing.content_type is not None:
+        after_id[sections.CONTENT_TYPE - 1] = _symbol(outgoing.content_type)
+    after_id[-1] = encoding.encode_timestamp(int(now * 1000))
+    middle = b"".join(after_id)
+    size, count = len(middle) + 4, len(after_id) + 1
+    if outgoing.headers:
+        middle += sections.APPLICATION + encoding.encode_map(outgoing.headers)
+    middle += sections.DATA
+    ids, bodies = map(encoding.encode_string, outgoing.ids), outgoing.bodies
+    return [
+        b"".join((start, _LIST32(0xD0, size + len(id), count), id, middle, body))
+        for id, body in zip(ids, map(encoding.encode_binary, bodies), strict=True)
+    ]
+
+
+def _annotations(marks: dict[str, bytes], record: Record) -> bytes:
+    marks[records.KEY] = encoding.encode_string(records.dump(record))
+    members = [member for key, value in marks.items() for member in (_symbol(key), value)]
+    return sections.ANNOTATIONS + encoding.encode_map_of_encoded(members)
+
+
+def _symbol(text: str) -> bytes:
+    """RabbitMQ allows any text in a symbol, such as a 0-9-1 header's name; the codec, ASCII."""
+    string = encoding.encode_string(text)
+    return bytes((string[0] - encoding.CODE_STR8 + encoding.CODE_SYM8,)) + string[1:]
+
+
+def _is_annotation(key: str) -> bool:
+    return key.startswith(PREFIX) and not key.startswith(_HIDDEN)
+
+
+def _count(value: Any) -> int:
+    return value if isinstance(value, int) and 0 <= value < 2**31 else 0
+
+
+def _text(value: Any) -> str | None:
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, uuid.UUID):
+        return value.urn  # as RabbitMQ spells it for AMQP 0-9-1, in both directions
+    return None if value is None else str(value)

@@ -1,0 +1,245 @@
+"""Finds out what a queue is like, and makes what is missing where that is allowed."""
+
+import json
+import re
+import time
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlencode
+
+import anyio
+
+from workerkit.backends.rabbitmq import declarations
+from workerkit.backends.rabbitmq.amqp.client import Address, Client, path
+from workerkit.backends.rabbitmq.amqp.failures import quoted
+from workerkit.backends.rabbitmq.declarations import Binding, Declaration, Exchange, Queue
+from workerkit.config import QueueSettings, Settings
+from workerkit.errors import BrokerError, ErrorKind
+
+_DEFAULT_DELIVERY_LIMIT = 20
+_KINDS = {403: ErrorKind.REFUSED, 404: ErrorKind.NOT_FOUND, 503: ErrorKind.CONNECTION}
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    """A queue as the broker describes it, which leaves out what policies add."""
+
+    type: str
+    arguments: dict[str, Any]
+    ready: int
+    durable: bool
+
+    def declared_as(self, queue: Queue) -> bool:
+        wanted = queue.arguments.items()
+        return all(self.arguments.get(name) == value for name, value in wanted)
+
+    @property
+    def delivery_limit(self) -> int:
+        limit = self.arguments.get("x-delivery-limit", -1)
+        return limit if isinstance(limit, int) and limit >= 0 else _DEFAULT_DELIVERY_LIMIT
+
+
+class Topology:
+    def __init__(self, client: Client, settings: Settings) -> None:
+        self._client = client
+        self._settings = settings
+        self._ladder_lock = anyio.Lock()
+        self._ladder_checked_at = -1  # the client's `connects`
+        self._exits_checked: dict[str, float] = {}
+        self.known: dict[str, Found] = {}
+
+    def forget(self, queue: str) -> None:
+        """Something has vanished, so look again."""
+        self.known.pop(queue, None)
+        self._exits_checked.pop(queue, None)
+        self._ladder_checked_at = -1
+
+    async def find(self, queue: str) -> Found | None:
+        try:
+            about = await self._ask("GET", path("queues", queue), None, queue)
+        except BrokerError as error:
+            if error.kind is ErrorKind.NOT_FOUND:
+                return None
+            raise
+        return _found(about)
+
+    async def ensure_queue(self, queue: str) -> Found:
+        """What a publisher needs: the queue, and the bindings that feed it."""
+        settings = self._settings.queue(queue)
+        found = await self.find(queue)
+        if found is None:
+            if settings.rabbitmq.declare:
+                await self.ensure(declarations.dead_queue(queue, settings), settings)
+            found = await self.ensure(declarations.main_queue(queue, settings), settings)
+        if settings.rabbitmq.declare:
+            for binding in declarations.feeds(queue, settings):
+                await self._bind_feed(binding)
+        self.known[queue] = found
+        return found
+
+    async def ensure_helpers(self, queue: str, found: Found) -> None:
+        """What retries and dead letters need. A consumer must not start without it."""
+        settings = self._settings.queue(queue)
+        try:
+            if settings.rabbitmq.dead_letter == "workerkit" or is_ours(queue, found, settings):
+                await self.ensure(declarations.dead_queue(queue, settings), settings)
+            if not settings.rabbitmq.declare:  # else it is made when a message first needs it
+                await self.ensure(declarations.alone_queue(queue), settings)
+            await self._ensure_ladder(queue, settings)
+            for address in (Address("", queue), declarations.route(queue, 1)):
+                sender = await self._client.sender(address)
+                await sender.answer(lambda: sender.attached)  # noqa: B023
+        except BrokerError as error:
+            if error.kind not in (ErrorKind.NOT_FOUND, ErrorKind.NOT_ENTITLED):
+                raise
+            if await self.find(queue) is None:
+                raise
+            raise BrokerError(
+                f"retries and dead letters cannot work on {queue!r}: {error}. "
+                "`workerkit check --topology` prints what to make and grant",
+                ErrorKind.UNSUPPORTED,
+                code=error.code,
+                subject=error.subject,
+            ) from None
+
+    async def ensure_delays(self, queue: str) -> None:
+        """The ladder confirms a message even if its queue has gone, so look every second."""
+        if time.monotonic() > self._exits_checked.get(queue, -1.0) + 1:
+            await self.ensure_queue(queue)
+            await self._ensure_ladder(queue, self._settings.queue(queue))
+
+    async def ensure(self, queue: Queue, settings: QueueSettings) -> Found:
+        """A queue that exists is used as it is."""
+        if found := await self.find(queue.name):
+            return found
+        if not settings.rabbitmq.declare:
+            raise _missing(queue)
+        try:
+            return _found(await self._declare(queue))
+        except BrokerError as error:
+            if error.code == "409" and (found := await self.find(queue.name)):
+                return found  # someone else was first
+            raise
+
+    async def _ensure_ladder(self, queue: str, settings: QueueSettings) -> None:
+        async with self._ladder_lock:
+            if self._ladder_checked_at != self._client.connects:
+                await self._provide(declarations.ladder(), settings)
+                self._ladder_checked_at = self._client.connects
+        await self._provide([declarations.ladder_exit(queue)], settings)
+        self._exits_checked[queue] = time.monotonic()
+
+    async def _provide(self, parts: list[Declaration], settings: QueueSettings) -> None:
+        """Look before declaring: looking is quicker, and needs no right to configure."""
+        exchanges = []
+        for part in parts:
+            if isinstance(part, Exchange):
+                exchanges.append(part)  # these cannot be read, but their bindings can
+            elif isinstance(part, Queue):
+                await self.ensure(part, settings)
+            elif not await self._is_bound(part):
+                if not settings.rabbitmq.declare:
+                    raise _missing(part)
+                while exchanges:
+                    await self._declare(exchanges.pop(0))
+                await self._declare(part)
+
+    async def _is_bound(self, binding: Binding) -> bool:
+        end = "dstq" if binding.to_queue else "dste"
+        query = urlencode({"src": binding.source, end: binding.destination, "key": binding.key})
+        return bool(await self._ask("GET", f"/bindings?{query}", None, binding.destination))
+
+    async def _bind_feed(self, binding: Binding) -> None:
+        try:
+            await self._declare(binding)
+        except BrokerError as error:
+            if error.code not in ("400", "404"):
+                raise
+            await self._declare(Exchange(binding.source, "topic", {}))
+            await self._declare(binding)
+
+    async def _declare(self, part: Declaration) -> Any:
+        body: dict[str, Any]
+        if isinstance(part, Binding):
+            end = "destination_queue" if part.to_queue else "destination_exchange"
+            body = {"source": part.source, end: part.destination, "binding_key": part.key}
+            return await self._ask("POST", "/bindings", body | {"arguments": {}}, part.source)
+        body = {"durable": True, "arguments": part.arguments}
+        if isinstance(part, Queue):
+            return await self._ask("PUT", path("queues", part.name), body, part.name)
+        body["type"] = part.type
+        return await self._ask("PUT", path("exchanges", part.name), body, part.name)
+
+    async def _ask(self, method: str, target: str, body: Any, subject: str) -> Any:
+        status, reply = await self._client.request(method, target, body, subject)
+        if status >= 300:
+            kind = _KINDS.get(status, ErrorKind.REFUSED)
+            text = f"RabbitMQ refused a request about {subject!r}: {quoted(reply)}"
+            raise BrokerError(text, kind, code=str(status), subject=subject)
+        return reply
+
+
+def is_ours(queue: str, found: Found, settings: QueueSettings) -> bool:
+    """Whether native outcomes are safe: it has no limit in reach, and keeps its dead letters."""
+    unsequenced = settings.model_copy(update={"sequence": None})
+    return found.declared_as(declarations.main_queue(queue, unsequenced))
+
+
+def instructions(queue: str, settings: QueueSettings) -> list[str]:
+    own = [
+        declarations.dead_queue(queue, settings),
+        declarations.main_queue(queue, settings),
+        declarations.alone_queue(queue),
+    ]
+    feeds = declarations.feeds(queue, settings)
+    parts = [*own, *feeds, *declarations.ladder(), declarations.ladder_exit(queue)]
+    names = [re.escape(part.name) for part in own] + [declarations.LADDER_PATTERN]
+    names += dict.fromkeys(re.escape(feed.source) for feed in feeds)
+    made, used = "|".join(names), "|".join([*names, r"amq\.default"])
+    configure = f"^({made})$" if settings.rabbitmq.declare else "^$"
+    grant = f"grant configure '{configure}', write '^({used})$', read '^({made})$'"
+    return [*map(_spell, parts), grant]
+
+
+def warnings(queue: str, found: Found, settings: QueueSettings) -> list[str]:
+    arguments, said = found.arguments, []
+    limited = "x-max-length" in arguments or "x-max-length-bytes" in arguments
+    keeps = "x-dead-letter-exchange" in arguments
+    if not found.durable:
+        said.append("is not durable, so a broker restart deletes it with its messages")
+    if "x-expires" in arguments:
+        said.append("has x-expires, so the broker deletes it with its messages when it is unused")
+    if "x-message-ttl" in arguments and not keeps:
+        said.append("has x-message-ttl and no dead-letter exchange, so old messages are dropped")
+    if limited and arguments.get("x-overflow", "drop-head") != "drop-head":
+        said.append("has a length limit; while it is full, other queues' delays can wait for it")
+    elif limited and not keeps:
+        said.append("has a length limit and no dead-letter exchange, so the oldest are dropped")
+    if settings.rabbitmq.dead_letter == "broker" and not keeps:
+        said.append("names no dead-letter exchange, so discards are lost unless a policy gives one")
+    if arguments.get("x-delivery-limit") == 0 and not keeps:
+        said.append("has a delivery limit of 0, so a lost connection deletes what it held")
+    if settings.sequence and found.type == "classic":
+        said.append("is classic and has a sequence, so a message's crashes cannot be counted")
+    return [f"the RabbitMQ queue {queue!r} {sentence}" for sentence in said]
+
+
+def _found(about: dict[str, Any]) -> Found:
+    kind = str(about["type"])
+    arguments = about["arguments"] | {"x-queue-type": kind}
+    return Found(kind, arguments, about["message_count"], about["durable"])
+
+
+def _missing(part: Queue | Binding) -> BrokerError:
+    subject = part.name if isinstance(part, Queue) else part.destination
+    what = f"the queue {subject!r}" if isinstance(part, Queue) else f"the {_spell(part)}"
+    text = f"{what} does not exist, and rabbitmq.declare is false"
+    return BrokerError(text, ErrorKind.NOT_FOUND, code="404", subject=subject)
+
+
+def _spell(part: Declaration) -> str:
+    if isinstance(part, Binding):
+        end = f"{'queue' if part.to_queue else 'exchange'} {part.destination!r}"
+        return f"binding from exchange {part.source!r} to {end} with key {part.key!r}"
+    what = "queue" if isinstance(part, Queue) else f"{part.type} exchange"
+    return f"durable {what} {part.name!r} with arguments {json.dumps(part.arguments)}"
