@@ -10,8 +10,9 @@ from workerkit.durations import Duration
 from workerkit.errors import ConfigError
 from workerkit.events import DeadLetterEvent, ErrorEvent, Event, GapEvent, QualityEvent
 from workerkit.runtime.executor import Around
-from workerkit.runtime.handler import Decoder, Registration
+from workerkit.runtime.handler import Registration
 from workerkit.runtime.hooks import Hook
+from workerkit.runtime.payloads import Decoder
 from workerkit.runtime.plan import Registry
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -130,11 +130,13 @@ class Dispatcher:
             self.batcher.open = remaining(self.batcher.open)
         return recalled
 
-    def close_batch(self) -> None:
-        """Run the batch that is still gathering, if it could start right now."""
-        free = self.pool.outstanding < self._plan.settings.concurrency
-        if self.batcher and self.batcher.open and free and self._limit is None:
-            self._submit([self.batcher.take()])
+    def close_batch(self) -> list[Call]:
+        """The batch that is still gathering, if only that has kept it from starting."""
+        tripped = self.breaker and self.breaker.limit is not None
+        full = self.pool.outstanding >= self._plan.settings.concurrency
+        if not self.batcher or not self.batcher.open or tripped or full or self._isolation.wanted:
+            return []
+        return [Call(self.batcher.take())]
 
     # What may start
 

@@ -7,17 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
 from operator import itemgetter
-from types import SimpleNamespace, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+from types import SimpleNamespace
+from typing import Any, get_args, get_origin, get_type_hints
 
-from pydantic import PydanticUserError, TypeAdapter
-from pydantic_core import from_json
+from pydantic import PydanticUserError
 
 from workerkit.errors import ConfigError
 from workerkit.events import Subscription
 from workerkit.message import Message
-
-Decoder = Callable[[bytes], Any]
+from workerkit.runtime.payloads import Decoder, decoder_for, is_hint_for
 
 # What a parameter can ask for, as positions in the triple that `Handler.arrange` takes.
 _PAYLOAD, _MESSAGE, _SUBSCRIPTION = range(3)
@@ -88,9 +86,13 @@ class Handler:
         optional = parameter.default is not Parameter.empty
         optional = optional or parameter.kind is Parameter.VAR_POSITIONAL
         hint = self._hint(parameter)
-        if _is(hint, Subscription):
+        if is_hint_for(hint, Subscription):
             return _SUBSCRIPTION
-        if has_payload and not _is(hint, Message) and not _is(_item_of(hint), Message):
+        if (
+            has_payload
+            and not is_hint_for(hint, Message)
+            and not is_hint_for(_item_of(hint), Message)
+        ):
             if optional:
                 return None
             raise self._registration.error(
@@ -101,9 +103,9 @@ class Handler:
             hint = _item_of(hint)
             if hint is None:
                 raise self._registration.error(f"must take {parameter.name!r} as a list")
-        elif _is(_item_of(hint), Message):
+        elif is_hint_for(_item_of(hint), Message):
             raise self._registration.error("takes a list of Message: make it a batch_handler")
-        if _is(hint, Message):
+        if is_hint_for(hint, Message):
             return _MESSAGE
         self.decode = self._registration.decode or self._decoder(parameter.name, hint)
         return _PAYLOAD
@@ -124,21 +126,13 @@ class Handler:
             ) from None
 
     def _decoder(self, name: str, hint: Any) -> Decoder:
-        if hint is bytes:
-            return bytes
-        if hint is Any:
-            return from_json
         try:
-            adapter: TypeAdapter[Any] = TypeAdapter(hint)
-            adapter.rebuild()
+            return decoder_for(hint)
         except (PydanticUserError, NameError) as error:
             problem = str(error).splitlines()[0]
             raise self._registration.error(
                 f"has an annotation on {name!r} that pydantic cannot validate: {problem}"
             ) from None
-        if _is(hint, str) or _is(hint, bytes):
-            return adapter.validator.validate_python
-        return adapter.validator.validate_json
 
 
 def is_async(function: Callable[..., Any]) -> bool:
@@ -166,15 +160,6 @@ def _parameters(function: Callable[..., Any]) -> Sequence[Parameter]:
     else:
         signature = inspect.signature(function)
     return list(signature.parameters.values())
-
-
-def _is(hint: Any, expected: type) -> bool:
-    """Whether the hint is this class, even if optional or annotated."""
-    if get_origin(hint) is Annotated:
-        return _is(get_args(hint)[0], expected)
-    if get_origin(hint) in (Union, UnionType):
-        return set(get_args(hint)) == {expected, type(None)}
-    return hint is expected
 
 
 def _item_of(hint: Any) -> Any:

@@ -22,11 +22,11 @@ class Hook(NamedTuple):
 
 
 class Hooks:
-    def __init__(self, hooks: Sequence[Hook]) -> None:
+    def __init__(self, hooks: Sequence[Hook], progressed: Signal) -> None:
         self._hooks = hooks
         self._posted: deque[tuple[str, Event]] = deque()
         self._has_posted = Signal()
-        self.progressed = Signal()
+        self.progressed = progressed
 
     @property
     def backlog(self) -> int:
@@ -44,13 +44,12 @@ class Hooks:
     async def flush(self) -> None:
         await self.progressed.until(lambda: not self._posted)
 
-    async def serve_forever(self, after_each: Callable[[], None]) -> None:
+    async def serve_forever(self) -> None:
         while True:
             await self._has_posted.until(lambda: self._posted)
             await self.call(*self._posted[0])
             self._posted.popleft()
             self.progressed.notify()
-            after_each()
 
     async def call(self, name: str, event: Event) -> object:
         """Call the hooks now. Returns the last answer that was not None."""

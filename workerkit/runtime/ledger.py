@@ -85,6 +85,7 @@ class Ledger:
         if successor is not message:
             self.held = {successor if m is message else m: came for m, came in self.held.items()}
             self.held_bytes += len(successor.body) - len(message.body)
+            self.changed.notify()
 
     def accept(self, messages: Iterable[Message]) -> None:
         self._pending.accepted += messages

@@ -48,9 +48,9 @@ class QueueWorker:
         self._fail = fail
         self._warn = warn
         self._telemetry = QueueTelemetry(system, plan.name)
-        self._hooks = Hooks(plan.hooks)
-        self.link = Link(self, self._hooks)
         self.ledger = Ledger(plan, self._telemetry, self)
+        self._hooks = Hooks(plan.hooks, self.ledger.changed)
+        self.link = Link(self, self._hooks)
         self.dispatcher = Dispatcher(plan, self.ledger, self._telemetry, isolation, self)
         self._ordering: Ordering | None = None
         self._term: int | None = None
@@ -107,7 +107,7 @@ class QueueWorker:
         self._intake = anyio.CancelScope()
         self._loop = asyncio.get_running_loop()
         async with anyio.create_task_group() as self._tasks:
-            self._tasks.start_soon(self._hooks.serve_forever, self.ledger.changed.notify)
+            self._tasks.start_soon(self._hooks.serve_forever)
             self.ledger.start(self._tasks)
             self.dispatcher.start(self._tasks)
             try:
@@ -129,7 +129,6 @@ class QueueWorker:
             self._stopping = True
             self._deadline = self._plan.clock.now() + self._plan.shutdown_timeout
             if self._loop is not None:
-                self.dispatcher.close_batch()
                 self._regulate()
 
     @property
@@ -157,7 +156,9 @@ class QueueWorker:
                     if not self.link.up or self._doubting_link:
                         await self._attach(backend)
                     await self._receive_while_wanted()
-                    await self._rest()
+                    await anyio.lowlevel.checkpoint_if_cancelled()
+                    self._hand_back_waiting()
+                    await self.ledger.consumer.rest()
                     await anyio.sleep_forever()
                 except WorkerkitError as error:
                     failed = True
@@ -234,11 +235,10 @@ class QueueWorker:
                 self._plan, sequence, self._hooks, self._tasks, self.dispatcher.dispatch, self
             )
 
-    async def _rest(self) -> None:
+    def _hand_back_waiting(self) -> None:
         # A sequence keeps what waits: handing back part of it would shuffle it.
         if not self._ordering:
             self.ledger.release(self._recall())
-        await self.ledger.consumer.rest()
 
     def _recall(self, chosen: Collection[Message] | None = None) -> list[Message]:
         recalled = self.dispatcher.recall(chosen)
@@ -249,8 +249,11 @@ class QueueWorker:
     async def _drain(self) -> None:
         """Hand back what has not started, finish the rest in time, and hand back what is left."""
         clock, pool = self._plan.clock, self.dispatcher.pool
+        last_batch = [] if self._paused else self.dispatcher.close_batch()
+        self._hand_back_waiting()
+        pool.force(last_batch)
         with anyio.move_on_after(_PARTING_TIME), suppress(BrokerError):
-            await self._rest()
+            await self.ledger.consumer.rest()
         with clock.move_on_after(max(0.0, self._deadline - clock.now())):
             await pool.idle()
             await self._hooks.flush()
