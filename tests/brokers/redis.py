@@ -15,8 +15,8 @@ class RedisServer:
     file, which a Sentinel needs.
     """
 
-    def __init__(self, folder, *options, name="redis-server", tls=False, config=None):
-        self.port = free_port()
+    def __init__(self, folder, *options, name="redis-server", tls=False, config=None, port=None):
+        self.port = port or free_port()
         self.folder = folder
         self.url = f"{'rediss' if tls else 'redis'}://127.0.0.1:{self.port}/0"
         self.process = None

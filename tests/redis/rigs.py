@@ -1,8 +1,8 @@
 """Short ways to reach a backend, and the server behind it."""
 
-import anyio
 import pytest
 
+from tests.support import eventually
 from workerkit.config import Settings
 from workerkit.errors import BrokerError
 from workerkit.testing.conformance import Rig, Subject
@@ -19,15 +19,7 @@ async def error_of(awaitable):
     return caught.value
 
 
-async def eventually(condition, what, timeout=60):
-    deadline = anyio.current_time() + timeout
-    while not (result := condition()):
-        assert anyio.current_time() < deadline, f"gave up waiting for {what}"
-        await anyio.sleep(0.02)
-    return result
-
-
 async def follow(replica, primary):
     with replica.client() as client:
         client.replicaof("127.0.0.1", primary.port)
-        await eventually(lambda: client.info()["master_link_status"] == "up", "the first sync")
+        await eventually(lambda: client.info()["master_link_status"] == "up")

@@ -6,7 +6,8 @@ import anyio
 import pytest
 
 from tests.brokers import free_port
-from tests.redis.rigs import error_of, eventually, follow, rig_for
+from tests.redis.rigs import error_of, follow, rig_for
+from tests.support import eventually
 from workerkit.annotations import NO_ANNOTATIONS
 from workerkit.backends import Outgoing, Role, Sweep
 from workerkit.backends.redis import connection
@@ -178,7 +179,7 @@ async def test_a_list_of_nodes_follows_the_primary(own, queue):
     urls = [f"redis://127.0.0.1:{free_port()}/0", second.url, first.url]
     async with rig_for(urls, queue) as rig:
         await rig.send("before")
-        await eventually(lambda: second.client().exists(queue), "replication")
+        await eventually(lambda: second.client().exists(queue))
         second.client().replicaof("NO", "ONE")
         await follow(first, second)
         error = await error_of(rig.send("refused"))
@@ -227,7 +228,7 @@ async def test_a_waiting_receive_raises_when_the_link_goes_down(start, queue):
         await consumer.attach()
 
         async def kill_when_blocked():
-            await eventually(lambda: server.client().info()["blocked_clients"], "the wait")
+            await eventually(lambda: server.client().info()["blocked_clients"])
             server.kill()
 
         async with anyio.create_task_group() as tasks:

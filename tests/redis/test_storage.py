@@ -3,7 +3,8 @@
 import anyio
 import pytest
 
-from tests.redis.rigs import error_of, eventually, rig_for
+from tests.redis.rigs import error_of, rig_for
+from tests.support import eventually
 from workerkit.annotations import NO_ANNOTATIONS
 from workerkit.backends import Outgoing, Role, Sweep
 from workerkit.errors import ErrorKind
@@ -112,7 +113,7 @@ async def test_a_killed_workers_consumer_is_removed(rig, cli, queue):
 
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(rig.take, survivor)
-        await eventually(lambda: leftover["name"] not in names(), "the consumer to be removed")
+        await eventually(lambda: leftover["name"] not in names())
         tasks.cancel_scope.cancel()
 
 

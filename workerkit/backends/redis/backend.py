@@ -14,7 +14,10 @@ from workerkit.config import Settings
 from workerkit.errors import BrokerError, ErrorKind
 from workerkit.message import REDRIVEN, DeadLetter, Stats
 
-_COMMANDS = "+@read +@write +eval +evalsha +time +select +wait +info +cluster|slots -@admin"
+_COMMANDS = (
+    "+@stream +@hash +@set +@sortedset +exists +time +eval +evalsha "
+    "+select +wait +info +cluster|slots"
+)
 
 
 class RedisBackend(Backend):

@@ -9,9 +9,9 @@
 -- consumer, which only here is known to be the active one.
 
 local token, count, bytes = ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5])
-local SAMPLE = 4
-local CHUNK = 16
-local HORIZON = 5000
+local SAMPLE = 4     -- entries whose size stands for those after them
+local CHUNK = 16     -- entries read at once, and so the most by which `bytes` can be passed
+local HORIZON = 5000 -- the longest that anyone goes without looking at the queue
 local term = 0
 
 local function nothing_until(moment, cursor)
@@ -20,34 +20,44 @@ local function nothing_until(moment, cursor)
   return { {}, {}, 0, term, wait, rung and rung[1] or '0-0', cursor }
 end
 
+-- Iterates over a consumer's entries that have been idle this long, fetching them in pages.
+local function idle_entries(consumer, idle)
+  local page, i = {}, 0
+  return function()
+    if i == #page then
+      local from = i == 0 and '-' or '(' .. page[i][1]
+      page, i = call('XPENDING', stream, group, 'IDLE', idle, from, '+', 128, consumer), 0
+    end
+    i = i + 1
+    return page[i]
+  end
+end
+
 -- Reclaims no more than this call can lease: until then, a late worker may still settle.
+-- Returns when to look again.
 local function reclaim_overdue_entries()
   local next_check, wanted, room = now + HORIZON, count, bytes
   for _, consumer in ipairs(consumers()) do
     local its_role, _, its_lease = parse(consumer.name)
     its_lease = its_lease or lease
-    if consumer.pending > 0 then
-      for _, row in ipairs(call('XPENDING', stream, group, 'IDLE', math.max(0, its_lease - HORIZON),
-        '-', '+', consumer.pending, consumer.name)) do
-        local id, left = row[1], its_lease + 1 - row[3]
-        if left > 0 or wanted == 0 or room <= 0 then
-          next_check = math.min(next_check, now + left)
-          if left <= 0 then break end
-        else
-          local entry = call('XRANGE', stream, id, id)[1]
-          -- An entry that someone deleted cannot be renewed, and its holder has the only copy.
-          if entry or consumer.idle > its_lease then
-            reclaim_entry(id, entry, its_role or 'worker')
-            if entry then wanted, room = wanted - 1, room - size_of(entry[2]) end
-          end
-        end
+    for row in idle_entries(consumer.name, math.max(0, its_lease - HORIZON)) do
+      local id, left = row[1], its_lease + 1 - row[3]
+      if left > 0 then
+        next_check = math.min(next_check, now + left)
+      elseif wanted == 0 or room <= 0 then
+        return now
+      else
+        local entry = call('XRANGE', stream, id, id)[1]
+        -- An entry that someone deleted cannot be renewed, and its holder has the only copy.
+        if entry or consumer.idle > its_lease then reclaim_entry(id, entry, its_role or 'worker') end
+        if entry then wanted, room = wanted - 1, room - size_of(entry[2]) end
       end
-    elseif its_role and consumer.idle > HORIZON then
+    end
+    if its_role and consumer.pending == 0 and consumer.idle > HORIZON then
       call('XGROUP', 'DELCONSUMER', stream, group, consumer.name)
     end
   end
-  check_at = next_check
-  call('HSET', control, 'check_at', check_at)
+  return next_check
 end
 
 local function lease_copies()
@@ -128,7 +138,10 @@ if role == 'sole' then
   call('HSET', control, 'sole', owner, 'sole_until', after(lease), 'term', term)
 end
 
-if check_at <= now then reclaim_overdue_entries() end
+if check_at <= now then
+  check_at = reclaim_overdue_entries()
+  call('HSET', control, 'check_at', check_at)
+end
 for _, copy in ipairs(call('ZRANGEBYSCORE', leases, '-inf', now, 'LIMIT', 0, count)) do
   reclaim_copy(copy)
 end
