@@ -1,0 +1,6 @@
+"""`python -m workerkit`."""
+
+from workerkit.cli import main
+
+if __name__ == "__main__":
+    main()

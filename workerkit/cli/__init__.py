@@ -1,0 +1,46 @@
+"""The `workerkit` command. `commands.py` declares it; each command's work has a file of its own."""
+
+import io
+import os
+import signal
+import sys
+
+from workerkit.cli.output import FAILED, REFUSED, explain, note
+from workerkit.errors import ConfigError
+
+_CLOSED_PIPE = 141  # what a shell reports for SIGPIPE
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = _run()
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes again at exit, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = _CLOSED_PIPE
+    sys.exit(status)
+
+
+def _run() -> int:
+    # Imported late: worker processes import this package too, and parse no arguments.
+    import typer
+
+    from workerkit.cli.commands import commands
+
+    try:
+        return commands(sys.argv[1:] or ["--help"], "workerkit", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        context = getattr(error, "ctx", None)
+        command = context.command_path if context else "workerkit"
+        note(f"error: {error.format_message()}\nSee '{command} --help'.")
+        return REFUSED
+    except typer.Abort:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        note(f"error: {explain(error)}")
+        return REFUSED if isinstance(error, ConfigError) else FAILED

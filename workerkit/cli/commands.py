@@ -1,0 +1,155 @@
+"""Every command's arguments and help. Each imports its work when run, so that help is quick."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, BadParameter, Option
+
+from workerkit.cli.options import App, Config, Queue, Url, duration, examples, group
+from workerkit.cli.output import say
+from workerkit.cli.target import Target
+from workerkit.client.encoding import PublishOptions
+
+commands = group()
+
+AppArgument = Annotated[
+    str | None,
+    Argument(metavar="[APP]", help="MODULE[:NAME] or FILE.py; `app` in the settings if left out."),
+]
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+    CRITICAL = "critical"
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        say(f"workerkit {version('workerkit')}")
+        raise typer.Exit
+
+
+@commands.callback(
+    epilog=examples(
+        "workerkit run shop.worker:app",
+        """workerkit send orders '{"id": 1}'""",
+        "workerkit status --watch",
+        "workerkit dead summary orders",
+    )
+)
+def workerkit(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Run message workers, and look after their queues."""
+
+
+@commands.command(
+    epilog=examples(
+        "workerkit run shop.worker:app --processes 4",
+        "workerkit run worker.py --reload",
+        "workerkit run --queue orders --exit-when-idle 5s",
+    )
+)
+def run(
+    app: AppArgument = None,
+    config: Config = None,
+    url: Url = None,
+    queue: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Handle only this queue; can be repeated.")
+    ] = None,
+    processes: Annotated[int | None, Option(metavar="N", help="Worker processes.")] = None,
+    in_process: Annotated[
+        bool, Option("--in-process", help="No supervisor, as for a debugger.")
+    ] = False,
+    reload: Annotated[
+        bool, Option("--reload", help="Reload when the code or the settings change.")
+    ] = False,
+    exit_when_idle: Annotated[
+        float | None, duration("Exit once no message has been held for this long.")
+    ] = None,
+    log_level: Annotated[
+        LogLevel,
+        Option(case_sensitive=False, metavar="LEVEL", help="debug, info, warning or error."),
+    ] = LogLevel.INFO,
+    log_format: Annotated[
+        LogFormat, Option(case_sensitive=False, metavar="FORMAT", help="text or json.")
+    ] = LogFormat.TEXT,
+) -> int:
+    """Handle messages until stopped.
+
+    SIGTERM or Ctrl-C lets running handlers finish, and a second one stops at once. SIGHUP replaces
+    the processes, if the app and its settings pass their check.
+    """
+    from workerkit.cli.launch import Launch
+    from workerkit.cli.logs import set_up_logging
+
+    if in_process and (reload or processes not in (None, 1)):
+        raise BadParameter("--reload and --processes need the supervisor that --in-process omits")
+    processes = 1 if in_process else processes
+    target = Target(app, config, url, {} if processes is None else {"processes": processes})
+    launch = Launch(target, queue or (), exit_when_idle, reload, str(log_level), str(log_format))
+    set_up_logging(log_level, log_format)
+    if in_process:
+        from workerkit.cli.in_process import InProcess
+
+        return InProcess(launch).run()
+    from workerkit.cli.supervisor import Supervisor
+
+    return Supervisor(launch).run()
+
+
+@commands.command(
+    epilog=examples(
+        """workerkit send orders '{"id": 1}' --delay 5m --header tenant=acme""",
+        "workerkit send orders --file orders.jsonl",
+        "jq -c '.[]' orders.json | workerkit send orders -",
+    )
+)
+def send(
+    queue: Queue,
+    body: Annotated[
+        str | None, Argument(metavar="[BODY]", help="One message; - reads lines from stdin.")
+    ] = None,
+    file: Annotated[
+        Path | None, Option(metavar="PATH", help="JSON Lines, a message a line; - is stdin.")
+    ] = None,
+    delay: Annotated[float | None, duration("Have the broker hold it for this long.")] = None,
+    header: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="A text header; can be repeated.")
+    ] = None,
+    content_type: Annotated[
+        str | None, Option(metavar="TYPE", help="Such as text/plain, for lines that are not JSON.")
+    ] = None,
+    app: App = None,
+    config: Config = None,
+    url: Url = None,
+) -> None:
+    """Publish one message, or a file of them."""
+    from workerkit.cli.send import send_lines, send_one
+
+    if (body is None) == (file is None):
+        raise BadParameter("give either a BODY or --file")
+    pairs = [text.partition("=") for text in header or ()]
+    if not all(key and equals for key, equals, _ in pairs):
+        raise BadParameter("expected KEY=VALUE", param_hint="'--header'")
+    headers = {key: value for key, _, value in pairs}
+    options = PublishOptions(delay=delay, headers=headers, content_type=content_type)
+    loaded = Target(app, config, url).load_shared()
+    if body is None or body == "-":
+        send_lines(loaded, queue, file or Path("-"), options)
+    else:
+        send_one(loaded, queue, body, options)

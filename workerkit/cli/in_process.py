@@ -1,0 +1,64 @@
+"""`run --in-process`: one worker and no supervisor, for debuggers and profilers."""
+
+import logging
+import signal
+import time
+
+from workerkit.cli.health import HealthServer
+from workerkit.cli.launch import (
+    Checked,
+    Failed,
+    Launch,
+    Leaving,
+    Pulse,
+    Report,
+    on_stop_signals,
+    report_refusal,
+    signals_named,
+)
+from workerkit.cli.process import WorkerProcess, exit_now
+from workerkit.durations import spell
+
+log = logging.getLogger("workerkit")
+
+
+class InProcess:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._process = WorkerProcess(launch, self._hear)
+        self._pulse: Pulse | None = None
+        self._stuck_at = float("inf")
+        self._stuck_timeout = 0.0
+
+    def run(self) -> int:
+        on_stop_signals(self._process.stop, exit_now)
+        for number in signals_named("SIGHUP"):
+            signal.signal(number, lambda *_: log.warning("SIGHUP ignored: there is no supervisor"))
+        return self._process.run()
+
+    def _hear(self, report: Report) -> None:
+        match report:
+            case Checked(settings, summary):
+                self._stuck_timeout = 60.0
+                if settings.health:
+                    HealthServer(settings.health, live=self._why_not_live, ready=self._why_unready)
+                for line in summary:
+                    log.info("%s", line)
+            case Pulse(_, idle_for):
+                self._pulse = report
+                self._stuck_at = time.monotonic() + self._stuck_timeout / 2
+                limit = self._launch.exit_when_idle
+                if limit is not None and idle_for > limit:
+                    log.info("idle for %s; stopping", spell(limit))
+                    self._process.stop()
+            case Leaving(reason):
+                log.info("this process %s; stopping", reason)
+            case Failed(explanation):
+                report_refusal(self._launch, explanation)
+
+    def _why_not_live(self) -> str | None:
+        return "the event loop is stuck" if time.monotonic() > self._stuck_at else None
+
+    def _why_unready(self) -> str | None:
+        ready = self._pulse is not None and self._pulse.ready
+        return self._why_not_live() if ready else "a subscription is not attached"
