@@ -48,6 +48,10 @@ class Connections:
         self._new_backend = new_backend
         self._by_loop: dict[asyncio.AbstractEventLoop, Connection] = {}
 
+    @property
+    def in_use(self) -> bool:
+        return bool(self._by_loop)
+
     def current(self) -> Connection:
         try:
             return self._by_loop[asyncio.get_running_loop()]

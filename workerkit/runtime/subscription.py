@@ -101,6 +101,11 @@ class QueueWorker:
 
     # Its life
 
+    @property
+    def hooks_pending(self) -> bool:
+        """Whether a hook is running or waiting to run."""
+        return bool(self._hooks.backlog or (self._ordering and self._ordering.hooks_running))
+
     async def run(self, backend: Backend) -> None:
         role = Role.SOLE if self._plan.settings.sequence else Role.WORKER
         self.ledger.consumer = backend.consumer(self.queue, role)
@@ -289,7 +294,7 @@ class QueueWorker:
     def on_judged(self, judged: Judged) -> None:
         message, _, verdict = judged
         if verdict is not None:
-            log_verdict(verdict, judged.error)
+            log_verdict(verdict, judged.error, self._plan.policy)
             if isinstance(verdict, Return):
                 if self._ordering and self._ordering.retry_in_place(verdict):
                     return
@@ -328,9 +333,13 @@ class QueueWorker:
             log.warning("%s: %d waiting messages lost their leases", self.queue, len(waiting))
             self.ledger.forget(waiting)
 
-    def on_held_too_long(self, messages: Collection[Message]) -> None:
-        if messages:
-            self.ledger.release(self._recall(messages))
+    def on_renewed(self) -> None:
+        unwanted = self.ledger.overdue()
+        if not self._ordering:
+            self.dispatcher.pace.update(self._plan.clock.now())
+            unwanted |= self.ledger.surplus(self.dispatcher.pace.window)
+        if unwanted:
+            self.ledger.release(self._recall(unwanted))
 
     def on_ledger_error(self, error: BrokerError) -> None:
         if error.kind is not ErrorKind.CONNECTION:
