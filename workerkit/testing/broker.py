@@ -1,0 +1,150 @@
+"""The memory backend, made to keep records and to give workers messages only when told to."""
+
+from collections.abc import Sequence
+from math import inf
+from typing import ClassVar, Literal, NoReturn
+from uuid import uuid4
+
+import anyio
+
+from workerkit.annotations import Annotations
+from workerkit.backends import Consumer, Outgoing, Role
+from workerkit.backends.memory import MemoryBackend, MemoryConsumer
+from workerkit.clock import Signal
+from workerkit.errors import WorkerkitError
+from workerkit.message import Message
+from workerkit.settlements import Settlements
+from workerkit.testing.clock import VirtualClock
+from workerkit.testing.records import Published, Records, Settled
+
+
+class Broker:
+    """What one harness's connections share, whichever thread or event loop they are in."""
+
+    def __init__(self, clock: VirtualClock, patience: float) -> None:
+        self.url = f"memory://harness-{uuid4().hex}"
+        self.clock = clock
+        self.patience = patience
+        self.records = Records()
+        self.taps: dict[str, Tap] = {}
+        self.routed: dict[str, tuple[str, str | None]] = {}  # exchange and key, by message id
+
+        class Backend(_RecordingBackend):
+            broker = self
+
+        self.backend = Backend
+
+    @property
+    def now(self) -> float:
+        return round(self.clock.elapsed, 6)
+
+
+class _RecordingBackend(MemoryBackend):
+    routes = True
+    broker: ClassVar[Broker]
+
+    async def send(self, queue: str, outgoing: Outgoing) -> None:
+        broker = self.broker
+        await super().send(queue, outgoing)
+        if outgoing.delay:
+            broker.clock.set_timer(outgoing.delay)
+        for id, body in zip(outgoing.ids, outgoing.bodies, strict=True):
+            if outgoing.exchange is not None:
+                broker.routed[id] = outgoing.exchange, outgoing.key
+            broker.records.published.append(
+                Published(
+                    queue,
+                    id,
+                    body,
+                    dict(outgoing.headers),
+                    outgoing.content_type,
+                    outgoing.correlation_id,
+                    outgoing.delay,
+                    outgoing.exchange,
+                    outgoing.key,
+                    broker.now,
+                )
+            )
+
+    def consumer(self, queue: str, role: Role) -> Consumer:
+        if role is Role.POLL:
+            return _RecordingConsumer(self, queue, role)
+        self.broker.taps[queue] = Tap(self, queue, role)
+        return self.broker.taps[queue]
+
+
+class _RecordingConsumer(MemoryConsumer):
+    def __init__(self, backend: _RecordingBackend, queue: str, role: Role) -> None:
+        super().__init__(queue, backend._queue(queue), role, backend.clock)
+        self.backend = backend
+        self._broker = backend.broker
+
+    async def receive(
+        self, count: int, *, max_bytes: int, lease: float, wait: float | None
+    ) -> list[Message]:
+        with anyio.move_on_after(self._broker.patience if wait else None) as waiting:
+            messages = await super().receive(count, max_bytes=max_bytes, lease=lease, wait=wait)
+        if waiting.cancelled_caught:
+            raise WorkerkitError(
+                "a poll's `timeout` runs on the harness's clock, which nothing has moved: poll "
+                "with no timeout, or `advance` while the poll waits in a task"
+            )
+        for message in messages:
+            if route := self._broker.routed.get(message.id):
+                message.envelope = message.envelope._replace(exchange=route[0], key=route[1])
+        return messages
+
+    async def settle(self, settlements: Settlements) -> list[Message]:
+        lost = await super().settle(settlements)
+        done = settlements.of(lambda message: message not in lost)
+        for message in done.accepted:
+            self._record(message, "accept", message.annotations)
+        for message, history, annotations, delay in done.returned:
+            self._record(message, "requeue" if history.requeues else "retry", annotations, delay)
+            if delay:
+                self._broker.clock.set_timer(delay)
+        for burial in done.buried:
+            self._record(burial.message, "dead", burial.annotations)
+            self._broker.records.dead_letters.append(burial.letter)
+        return lost
+
+    def _record(
+        self,
+        message: Message,
+        outcome: Literal["accept", "retry", "requeue", "dead"],
+        annotations: Annotations,
+        delay: float = 0.0,
+    ) -> None:
+        delivery = message.queue, message.id, message.body, message.attempt
+        settled = Settled(*delivery, outcome, delay, annotations, self._broker.now)
+        self._broker.records.settled.append(settled)
+
+
+class Tap(_RecordingConsumer):
+    """A worker's consumer, which receives only what the harness lets through."""
+
+    def __init__(self, backend: _RecordingBackend, queue: str, role: Role) -> None:
+        super().__init__(backend, queue, role)
+        self.taken = 0
+        self._allowed = 0
+        self._opened = Signal()
+
+    def allow(self, count: int) -> None:
+        """Let the next receive have up to this many."""
+        self._allowed = count
+        self._opened.notify()
+
+    async def receive(
+        self, count: int, *, max_bytes: int, lease: float, wait: float | None
+    ) -> list[Message]:
+        while True:
+            await self._opened.until(lambda: self._allowed)
+            most, self._allowed = min(count, self._allowed), 0
+            if messages := await super().receive(most, max_bytes=max_bytes, lease=inf, wait=0):
+                self.taken += len(messages)
+                return messages
+
+    async def renew(self, messages: Sequence[Message], lease: float) -> NoReturn:
+        """Its leases never end. Answering would put a heartbeat into every ten virtual seconds."""
+        await anyio.sleep_forever()
+        raise AssertionError

@@ -1,0 +1,55 @@
+"""What the harness remembers. Each `at` is in seconds on its clock, which starts at 0."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from workerkit.message import DeadLetter, HeaderValue
+
+
+@dataclass(frozen=True, slots=True)
+class Published:
+    """A message that the test, the app or a handler published."""
+
+    queue: str
+    id: str
+    body: bytes
+    headers: Mapping[str, HeaderValue]
+    content_type: str | None
+    correlation_id: str | None
+    delay: float
+    exchange: str | None
+    key: str | None
+    at: float
+
+    @property
+    def payload(self) -> Any:
+        """The body, parsed as JSON."""
+        return json.loads(self.body)
+
+
+@dataclass(frozen=True, slots=True)
+class Settled:
+    """What became of one delivery."""
+
+    queue: str
+    id: str
+    body: bytes
+    attempt: int
+    outcome: Literal["accept", "retry", "requeue", "dead"]
+    delay: float
+    annotations: Mapping[str, Any]
+    at: float
+
+    @property
+    def payload(self) -> Any:
+        """The body, parsed as JSON."""
+        return json.loads(self.body)
+
+
+@dataclass
+class Records:
+    published: list[Published] = field(default_factory=list)
+    settled: list[Settled] = field(default_factory=list)
+    dead_letters: list[DeadLetter] = field(default_factory=list)
