@@ -86,8 +86,8 @@ class RabbitMQBackend(Backend):
         for last_try in (False, True):
             if outgoing.delay > 0:
                 await self.queues.ensure_delays(queue)
-            elif queue not in self.queues.known and self._feeds(queue, address):
-                await self.queues.ensure_queue(queue)
+            elif self._feeds(queue, address):
+                await self.queues.ensure_for_publishing(queue, insist=last_try)
             batch, doubted = Batch(payloads), outgoing.maybe_sent
             outgoing.maybe_sent = True
             try:

@@ -191,9 +191,12 @@ class WorkerConsumer(Consumer):
             elif early > 0.02 or self._is_worn(stored):
                 copies.append(outcomes.unchanged(message, early))
         if copies:
-            # If no copy can be made, the original will do. Shielded, as no caller knows of them.
-            with suppress(BrokerError), anyio.CancelScope(shield=True):
-                await self._move(copies)
+            try:
+                with suppress(BrokerError), anyio.CancelScope(shield=True):
+                    await self._move(copies)  # if no copy can be made, the original will do
+            except BaseException:  # asyncio's own cancellation, and no caller knows of these yet
+                outcomes.settle(self._holding(messages), RELEASED)
+                raise
             link.check()
         return self._holding(messages) if with_a_past else messages
 
@@ -314,9 +317,13 @@ class WorkerConsumer(Consumer):
                 self._alone_link = await self._client.receiver(helper.name)
             copy, token = outcomes.unchanged(message), uuid.uuid4().hex
             copy.news["alone"] = token
-            await self._move([copy._replace(address=Address("", helper.name))])
-            with anyio.CancelScope(shield=True):  # a copy that we fetch and forget would be blamed
-                marked = await self._collect(self._alone_link, token)
+            message.receipt.settling = True  # so that `renew` does not report it lost meanwhile
+            try:
+                await self._move([copy._replace(address=Address("", helper.name))])
+                with anyio.CancelScope(shield=True):  # a copy fetched and forgotten is blamed
+                    marked = await self._collect(self._alone_link, token)
+            finally:
+                message.receipt.settling = False
             return marked
 
     async def _collect(self, link: Receiver, token: str) -> Message | None:

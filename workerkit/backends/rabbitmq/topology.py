@@ -44,13 +44,14 @@ class Topology:
         self._client = client
         self._settings = settings
         self._ladder_lock = anyio.Lock()
-        self._ladder_checked_at = -1  # the client's `connects`
+        self._ladder_checked_at = -1  # the client's `epoch`
         self._exits_checked: dict[str, float] = {}
+        self._queues_checked: dict[str, int] = {}  # the client's `epoch`, again
         self.known: dict[str, Found] = {}
 
     def forget(self, queue: str) -> None:
         """Something has vanished, so look again."""
-        self.known.pop(queue, None)
+        self._queues_checked.pop(queue, None)
         self._exits_checked.pop(queue, None)
         self._ladder_checked_at = -1
 
@@ -64,7 +65,7 @@ class Topology:
         return _found(about)
 
     async def ensure_queue(self, queue: str) -> Found:
-        """What a publisher needs: the queue, and the bindings that feed it."""
+        """The queue, and the bindings that feed it."""
         settings = self._settings.queue(queue)
         found = await self.find(queue)
         if found is None:
@@ -76,6 +77,16 @@ class Topology:
                 await self._bind_feed(binding)
         self.known[queue] = found
         return found
+
+    async def ensure_for_publishing(self, queue: str, *, insist: bool) -> None:
+        """A publisher may only be allowed to write, which will do if the queue is there."""
+        if self._queues_checked.get(queue) != self._client.epoch:
+            try:
+                await self.ensure_queue(queue)
+            except BrokerError as error:
+                if insist or error.kind is not ErrorKind.NOT_ENTITLED:
+                    raise
+            self._queues_checked[queue] = self._client.epoch
 
     async def ensure_helpers(self, queue: str, found: Found) -> None:
         """What retries and dead letters need. A consumer must not start without it."""
@@ -123,9 +134,9 @@ class Topology:
 
     async def _ensure_ladder(self, queue: str, settings: QueueSettings) -> None:
         async with self._ladder_lock:
-            if self._ladder_checked_at != self._client.connects:
+            if self._ladder_checked_at != self._client.epoch:
                 await self._provide(declarations.ladder(), settings)
-                self._ladder_checked_at = self._client.connects
+                self._ladder_checked_at = self._client.epoch
         await self._provide([declarations.ladder_exit(queue)], settings)
         self._exits_checked[queue] = time.monotonic()
 

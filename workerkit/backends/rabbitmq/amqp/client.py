@@ -47,7 +47,7 @@ class Address(NamedTuple):
 class Client:
     def __init__(self, settings: Settings) -> None:
         self.nodes = nodes_of(settings)
-        self.connects = 0  # rises when the broker may have restarted
+        self._connects = 0
         self._tls_settings = settings.tls
         self._tls: ssl.SSLContext | None = None
         self._connections: list[Connection] = []
@@ -58,6 +58,11 @@ class Client:
         self._management: tuple[Sender, Receiver] | None = None
         self._requesting = anyio.Lock()
         self._request_ids = itertools.count()
+
+    @property
+    def epoch(self) -> int:
+        """Changes whenever the broker may have restarted, from the moment the link is lost."""
+        return self._connects + sum(bool(known.error) for known in self._connections) * 2**32
 
     async def close(self) -> None:
         connections, self._connections = self._connections, []
@@ -81,7 +86,7 @@ class Client:
                 self._last_failure = time.monotonic(), failures.again(error)
                 raise
             self._connections.append(connection)
-            self.connects += 1
+            self._connects += 1
             return connection
 
     async def _connect(self) -> Connection:

@@ -221,7 +221,7 @@ class Receiver(Link):
 
     @property
     def full(self) -> bool:
-        return self.buffered > self.max_buffered and not self.draining
+        return self.buffered > max(0, self.max_buffered) and not self.draining
 
     def grant(self, credit: int, *, drain: bool = False) -> None:
         """Replace the credit, unless a drain is under way: RabbitMQ could lose that drain."""

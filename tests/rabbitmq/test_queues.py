@@ -1,0 +1,262 @@
+"""Queues that someone else made, and queues that change under a worker."""
+
+from contextlib import aclosing
+
+import anyio
+import pytest
+
+from tests.rabbitmq.rigs import channel, declare, ready, rig_for
+from tests.support import dead_letters, eventually, make_app, running, take
+from workerkit import BrokerError, ConfigError, Discard, Message, PublishError, Requeue, Retry
+from workerkit.annotations import NO_ANNOTATIONS
+from workerkit.backends import Role, Sweep
+from workerkit.backends.rabbitmq import RabbitMQBackend
+from workerkit.clock import Clock
+from workerkit.config import Settings
+from workerkit.errors import ErrorKind
+from workerkit.settlements import Burial, Return
+from workerkit.testing.conformance.rig import DEATH, ids, numbered
+
+
+async def test_retries_and_requeues_do_not_reach_a_delivery_limit(rabbitmq_url, queue):
+    declare(rabbitmq_url, queue, "quorum")
+    app, attempts = make_app(rabbitmq_url), []
+    # Requeues in a row would back off, so retries come between them.
+    outcomes = iter([Requeue(), Retry(0, failed=False)] * 100 + [Retry(0)])
+
+    @app.handler(queue)
+    async def handle(body: int, message: Message):
+        attempts.append(message.attempt)
+        return next(outcomes, None)
+
+    async with running(app):
+        await app.publish(queue, 1)
+        await eventually(lambda: len(attempts) == 202)
+    assert attempts == [1] * 201 + [2]
+
+
+async def test_restarts_do_not_reach_a_delivery_limit(rabbitmq_url, queue, tmp_path):
+    declare(rabbitmq_url, queue, "quorum")
+    async with make_app(rabbitmq_url) as app:
+        sent = await app.publish_many(queue, range(5))
+    for _ in range(30):
+        app = make_app(rabbitmq_url, tmp_path, "worker.shutdown_timeout = 0")
+        started = []
+
+        @app.handler(queue)
+        async def handle(body: int, started=started):
+            started.append(body)
+            await eventually(lambda: False)
+
+        async with running(app):
+            await eventually(lambda started=started: len(started) == 5)
+    async with make_app(rabbitmq_url) as app:
+        left = await take(app, queue, 5)
+    assert sorted((m.id, m.attempt, m.history.lost) for m in left) == [
+        (i, 1, 0) for i in sorted(sent)
+    ]
+
+
+@pytest.mark.parametrize("limit", [{}, {"x_delivery_limit": 1}])
+async def test_lost_connections_do_not_reach_a_delivery_limit(rabbitmq_url, wire, queue, limit):
+    declare(rabbitmq_url, queue, "quorum", **limit)
+    async with rig_for(wire.url, queue, cut=wire.cut) as rig:
+        consumer, [message] = await rig.held("a")
+        for _ in range(30):
+            await rig.cut()
+            [message] = await rig.take(consumer)
+        assert message.history.lost == 30
+
+
+@pytest.mark.parametrize("dead_kind", ["declared", "quorum", "classic"])
+async def test_listings_do_not_reach_a_delivery_limit(rabbitmq_url, queue, dead_kind):
+    declare(rabbitmq_url, queue, "quorum")
+    declare(rabbitmq_url, f"{queue}.dead", dead_kind)
+    async with rig_for(rabbitmq_url, queue) as rig:
+        await rig.bury(*numbered(10))
+        first = await rig.sweep()
+        for _ in range(30):
+            assert await rig.sweep() == first
+
+
+async def test_a_loop_over_dead_letters_can_redrive_them(rabbitmq_url, queue):
+    async with rig_for(rabbitmq_url, queue) as rig:
+        await rig.bury(*numbered(12))
+        listed = []
+        async with aclosing(rig.backend.sweep(queue, Sweep.LOOK, lambda _: True)) as pages:
+            async for page in pages:
+                listed += ids(page)
+                for letter in page[::2]:
+                    moved = await rig.sweep(Sweep.REDRIVE, lambda x, id=letter.id: x.id == id)
+                    assert moved == [letter]
+        assert sorted(listed) == numbered(12)
+
+
+async def test_queues_that_share_a_dead_queue_keep_their_own_letters(rabbitmq_url, queue):
+    shared = {"dead_queue": f"{queue}.shared"}
+    async with (
+        rig_for(rabbitmq_url, queue, rabbitmq=shared) as one,
+        rig_for(rabbitmq_url, f"{queue}b", rabbitmq=shared) as two,
+    ):
+        await one.bury("a")
+        await two.bury("b")
+        assert ids(await one.sweep(Sweep.PURGE)) == ["a"]
+        assert ids(await two.sweep()) == ["b"]
+
+
+@pytest.mark.parametrize("existing", ["quorum", "classic"])
+@pytest.mark.parametrize("alone", [False, True])
+async def test_discards_can_be_left_to_the_broker(rabbitmq_url, queue, existing, alone):
+    theirs = f"{queue}.theirs"
+    declare(rabbitmq_url, theirs, "classic")
+    declare(
+        rabbitmq_url, queue, existing, x_dead_letter_exchange="", x_dead_letter_routing_key=theirs
+    )
+    settings = {"dead_letter": "broker", "dead_queue": theirs}
+    async with rig_for(rabbitmq_url, queue, rabbitmq=settings) as rig:
+        consumer, [message] = await rig.held("a")
+        message = await consumer.mark_alone(message) if alone else message
+        await rig.settle(consumer, buried=[Burial(message, DEATH, NO_ANNOTATIONS)])
+        await rig.expect_nothing(consumer)
+        assert ids(await rig.letters(1)) == ["a"]
+    with channel(rabbitmq_url) as reader:
+        assert reader.basic_get(theirs)[1].headers["x-last-death-queue"] == queue
+
+
+async def test_a_refused_copy_leaves_the_original_and_holds_up_nothing(rabbitmq_url, queue):
+    dead = f"{queue}.dead"
+    declare(rabbitmq_url, queue, "quorum")
+    declare(rabbitmq_url, dead, "classic", x_max_length=0, x_overflow="reject-publish")
+    async with rig_for(rabbitmq_url, queue) as rig:
+        consumer, [a, b] = await rig.held("a", "b")
+        outcomes = {"accepted": [b], "buried": [Burial(a, DEATH, NO_ANNOTATIONS)]}
+        with pytest.raises(BrokerError, match="full"):
+            await rig.settle(consumer, **outcomes)
+        assert await rig.renew(consumer, [a, b]) == []
+        with channel(rabbitmq_url) as operator:
+            operator.queue_delete(dead)
+
+        async def settles():
+            try:
+                return await rig.settle(consumer, **outcomes) == []
+            except BrokerError:
+                return False
+
+        await eventually(settles)
+        assert ids(await rig.letters(1)) == ["a"]
+        await rig.expect_gone(consumer)
+
+
+async def test_a_full_queue_says_which_messages_it_took(rabbitmq_url, queue):
+    declare(rabbitmq_url, queue, "classic", x_max_length=3, x_overflow="reject-publish")
+    async with make_app(rabbitmq_url) as app:
+        with pytest.raises(PublishError) as raised:
+            await app.publish_many(queue, range(500))
+        assert not raised.value.maybe_sent
+        assert raised.value.confirmed == ids(await take(app, queue, 3))
+
+
+async def test_a_deleted_queue_is_reported_and_made_again(rabbitmq_url, queue):
+    app, kinds, attempts = make_app(rabbitmq_url), [], []
+    app.on_error(lambda event: kinds.append(event.kind))
+
+    @app.handler(queue)
+    async def handle(body: int, message: Message):
+        attempts.append(message.attempt)
+        return Retry(0.05) if message.attempt == 1 else Discard()
+
+    async with running(app):
+        await app.publish(queue, 1)
+        await dead_letters(app, queue, 1)
+        with channel(rabbitmq_url) as operator:
+            operator.queue_delete(queue)
+        await eventually(lambda: kinds)
+        await app.publish(queue, 2)
+        await dead_letters(app, queue, 2)
+    assert (kinds, attempts) == ([ErrorKind.NOT_FOUND], [1, 2, 1, 2])
+
+
+async def test_declare_false_makes_nothing(rabbitmq_url, queue):
+    async with rig_for(rabbitmq_url, queue, rabbitmq={"declare": False}) as rig:
+        for attempt in rig.consumer, lambda: rig.send("a"):
+            with pytest.raises(BrokerError) as raised:
+                await attempt()
+            assert (raised.value.kind, raised.value.subject) == (ErrorKind.NOT_FOUND, queue)
+        declare(rabbitmq_url, queue, "quorum")
+        with pytest.raises(BrokerError, match="check --topology") as raised:
+            await rig.consumer()
+        assert (raised.value.kind, raised.value.subject) == (ErrorKind.UNSUPPORTED, f"{queue}.dead")
+
+
+async def test_a_sequence_needs_a_single_active_consumer(rabbitmq_url, queue):
+    async with rig_for(rabbitmq_url, queue) as rig:
+        await rig.send("a")
+        with pytest.raises(
+            BrokerError, match="move `sequence` to the configuration file"
+        ) as raised:
+            await rig.consumer(Role.SOLE)
+    assert raised.value.kind is ErrorKind.UNSUPPORTED
+
+
+async def test_order_survives_one_hand_over_after_another(rabbitmq_url, queue):
+    async with rig_for(rabbitmq_url, queue, sequence={}) as rig:
+        consumer, _ = await rig.held(*numbered(300), role=Role.SOLE)
+        for count in 1, 150, 7, 300:
+            await rig.close(consumer)
+            consumer = await rig.consumer(Role.SOLE)
+            messages = await rig.take(consumer, count)
+            assert ids(messages) == numbered(count)
+            await rig.settle(consumer, released=messages[count // 2 :])
+            await rig.settle(consumer, released=messages[: count // 2])
+
+
+async def test_workers_that_mark_at_once_blame_nothing(rabbitmq_url, queue):
+    async def work(consumer):
+        while len(done) < 40:
+            for message in await rig.receive(consumer, 1, 0.05):
+                if marked := await consumer.mark_alone(message):
+                    assert (marked.id, marked.history.deaths) == (message.id, 0)
+                    assert await rig.settle(consumer, accepted=[marked]) == []
+                    done.append(marked.id)
+
+    done = []
+    async with rig_for(rabbitmq_url, queue) as rig, anyio.create_task_group() as tasks:
+        await rig.send(*numbered(40))
+        for _ in range(3):
+            tasks.start_soon(work, await rig.consumer())
+    assert sorted(done) == numbered(40)
+
+
+async def test_many_different_delays_in_one_settlement(rabbitmq_url, queue):
+    async with rig_for(rabbitmq_url, queue) as rig:
+        consumer, messages = await rig.held(*numbered(600))
+        returns = [
+            Return(message, message.history, NO_ANNOTATIONS, 2_000_000 + number / 10)
+            for number, message in enumerate(messages)
+        ]
+        assert await rig.settle(consumer, returned=returns) == []
+        await rig.expect_gone(consumer)
+
+
+async def test_more_queues_than_one_connection_has_sessions(rabbitmq_url, queue):
+    async with rig_for(rabbitmq_url, queue) as rig:
+        consumers = [await rig.consumer(on=rig.backend) for _ in range(70)]
+        await rig.send("a")
+        assert ids(await rig.take(consumers[-1])) == ["a"]
+    await eventually(lambda: ready(rabbitmq_url, queue) == 1)
+
+
+async def test_warnings_name_what_can_drop_messages(rabbitmq_url, queue):
+    declare(rabbitmq_url, queue, "classic", x_message_ttl=1000, x_max_length=5)
+    async with rig_for(rabbitmq_url, queue) as rig:
+        about_it = [text for text in await rig.backend.warnings(queue) if queue in text]
+    assert len(about_it) == 2
+    assert "x-message-ttl" in about_it[0]
+    assert "length limit" in about_it[1]
+
+
+@pytest.mark.parametrize("timeout", [False, "31m"])
+def test_a_timeout_past_the_consumer_timeout_is_refused(timeout):
+    settings = Settings(url="amqp://localhost", queues={"q": {"timeout": timeout}})
+    with pytest.raises(ConfigError, match=r"queues\.q\.timeout.*rabbitmq\.consumer_timeout"):
+        RabbitMQBackend(settings, Clock())
