@@ -51,6 +51,26 @@ async def test_quick_handlers_get_deep_batches_within_prefetch(app, queue):
     assert 4 < max(held) <= 50
 
 
+async def test_handlers_that_slow_down_give_back_what_they_hold(app, queue):
+    seen, go = [], asyncio.Event()
+
+    @app.handler(queue, concurrency=2, visibility=1.5)
+    async def handle(number: int, subscription: Subscription):
+        seen.append(number)
+        if len(seen) > 500 and (subscription.unsettled > 20 or slowed):
+            slowed.append(number)
+            await go.wait()
+
+    slowed = []
+    async with app:
+        await app.publish_many(queue, range(3000))
+    async with running(app):
+        await eventually(lambda: slowed and app.subscription(queue).unsettled == 2)
+        rest = await take(app, queue, 3000 - len(seen))
+        go.set()
+    assert sorted(seen + [int(message.body) for message in rest]) == list(range(3000))
+
+
 async def test_prefetch_bytes_bounds_what_is_held(app, queue):
     held = []
 

@@ -152,7 +152,7 @@ class _Leases:
         if not burials:
             return messages
         for burial in burials:
-            log_verdict(burial, None)
+            log_verdict(burial, None, self._policy)
         await self._send(Settlements(buried=burials))
         buried = {burial.message for burial in burials}
         return [message for message in messages if message not in buried]

@@ -41,11 +41,13 @@ class Policy:
             return self.raised(message, error)
 
     def raised(self, message: Message, error: BaseException) -> Verdict:
-        leaf = sole_leaf(error)
-        for rule in self._error_rules:
-            if rule.matches_error(leaf):
-                return self._apply(message, rule.outcome, rule, leaf, error)
+        if rule := self.rule_for(error):
+            return self._apply(message, rule.outcome, rule, sole_leaf(error), error)
         return self._apply(message, _RETRY, error=error)
+
+    def rule_for(self, error: BaseException) -> ReadyRule | None:
+        leaf = sole_leaf(error)
+        return next((rule for rule in self._error_rules if rule.matches_error(leaf)), None)
 
     def bury(
         self, message: Message, cause: Cause, reason: str, error: BaseException | None = None

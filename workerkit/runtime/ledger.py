@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterable, Sequence
+from itertools import islice
 from operator import attrgetter
 from typing import Protocol
 
@@ -19,6 +20,7 @@ from workerkit.settlements import Settlements, Verdict
 log = logging.getLogger("workerkit")
 
 _LONGEST_RENEWAL_INTERVAL = 10.0  # renewing is also how a full or paused worker checks its link
+_HOARDING_AGE = 1.0
 _body = attrgetter("body")
 
 
@@ -29,7 +31,7 @@ class Owner(Protocol):
 
     def on_leases_lost(self, messages: Collection[Message]) -> None: ...
 
-    def on_held_too_long(self, messages: Collection[Message]) -> None: ...
+    def on_renewed(self) -> None: ...
 
     def on_ledger_error(self, error: BrokerError) -> None: ...
 
@@ -44,6 +46,7 @@ class Ledger:
         self._clock = plan.clock
         self._telemetry = telemetry
         self._owner = owner
+        self._renewal_interval = min(plan.settings.visibility / 3, _LONGEST_RENEWAL_INTERVAL)
         # In the order received, each with the time at which it came.
         self.held: dict[Message, float] = {}
         self.held_bytes = 0
@@ -101,6 +104,22 @@ class Ledger:
             chosen = set(messages)
             self._pending.released += [message for message in self.held if message in chosen]
             self._has_pending.notify()
+
+    def overdue(self) -> set[Message]:
+        """Those that, if started now, might still run when the broker's patience ends."""
+        if self.consumer.max_hold is None:
+            return set()
+        interval = self._renewal_interval
+        spare = self.consumer.max_hold - (self._plan.settings.timeout or 0) - 2 * interval
+        return self._older_than(max(spare, interval), skip=0)
+
+    def surplus(self, window: int) -> set[Message]:
+        """Those beyond the window that have been held for a while."""
+        return self._older_than(_HOARDING_AGE, skip=window)
+
+    def _older_than(self, age: float, skip: int) -> set[Message]:
+        cutoff = self._clock.now() - age
+        return {m for m, came in islice(self.held.items(), skip, None) if came < cutoff}
 
     def check_leases(self) -> None:
         self._has_admitted.notify()
@@ -162,7 +181,7 @@ class Ledger:
 
     async def _renew_forever(self) -> None:
         visibility = self._plan.settings.visibility
-        interval = min(visibility / 3, _LONGEST_RENEWAL_INTERVAL)
+        interval = self._renewal_interval
         backoff = Backoff(self._clock)
         while True:
             await self._has_admitted.until(lambda: self.held or self._owner.needs_heartbeat())
@@ -171,11 +190,7 @@ class Ledger:
             while not await self._renew(visibility):
                 with self._clock.move_on_after(interval):
                     await backoff.pause()
-            if self.consumer.max_hold is not None:
-                # What starts now has to be able to finish before the broker's patience ends.
-                spare = self.consumer.max_hold - (self._plan.settings.timeout or 0) - 2 * interval
-                cutoff = self._clock.now() - max(spare, interval)
-                self._owner.on_held_too_long({m for m, came in self.held.items() if came < cutoff})
+            self._owner.on_renewed()
 
     async def _renew(self, visibility: float) -> bool:
         try:

@@ -4,14 +4,14 @@ import logging
 
 from workerkit.durations import spell
 from workerkit.message import Cause
-from workerkit.policy import format_traceback, holds_input, summarize
+from workerkit.policy import Policy, format_traceback, holds_input, summarize
 from workerkit.settlements import Burial, Return
 from workerkit.text import printable, shorten
 
 log = logging.getLogger("workerkit")
 
 
-def log_verdict(verdict: Return | Burial, error: BaseException | None) -> None:
+def log_verdict(verdict: Return | Burial, error: BaseException | None, policy: Policy) -> None:
     message = verdict.message
     if isinstance(verdict, Burial):
         level = logging.WARNING if verdict.death.cause is Cause.DISCARDED else logging.ERROR
@@ -27,16 +27,18 @@ def log_verdict(verdict: Return | Burial, error: BaseException | None) -> None:
         fate = f"is a dead letter ({death.cause})"
         if death.reason and (error is None or death.reason not in summarize(error)):
             fate += f": {printable(shorten(death.reason, 300))}"
-        worth_a_traceback = death.cause is Cause.EXHAUSTED
+        first_or_last = death.cause is Cause.EXHAUSTED
     else:
         fate = f"comes back in {spell(verdict.delay)}" if verdict.delay else "is ready again"
-        worth_a_traceback = message.attempt == 1
+        first_or_last = message.attempt == 1
     text = f"{message.queue}: message {message.id!r}, attempt {message.attempt}, {fate}"
     fields = {"queue": message.queue, "message_id": message.id, "attempt": message.attempt}
     if error is None:
         log.log(level, "%s", text, extra=fields)
     else:
-        log_error(text, error, level=level, traceback=worth_a_traceback, extra=fields)
+        # An error that a rule names is expected, and needs no traceback.
+        traceback = first_or_last and policy.rule_for(error) is None
+        log_error(text, error, level=level, traceback=traceback, extra=fields)
 
 
 def log_error(

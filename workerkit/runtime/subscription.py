@@ -59,6 +59,8 @@ class QueueWorker:
         self._paused = False
         self._stopping = False
         self._doubting_link = False
+        self._hoarding = False
+        self._asked_for = 0
         self.receiving = False
         self.settled = 0
         self.idle_since = plan.clock.now()
@@ -160,6 +162,8 @@ class QueueWorker:
                         failed = False
                     if not self.link.up or self._doubting_link:
                         await self._attach(backend)
+                    if self._hoarding:
+                        await self._give_back_surplus()
                     await self._receive_while_wanted()
                     await anyio.lowlevel.checkpoint_if_cancelled()
                     self._hand_back_waiting()
@@ -180,6 +184,12 @@ class QueueWorker:
         self._doubting_link = False
         self.link.attached(self._quality_when_attached)
 
+    async def _give_back_surplus(self) -> None:
+        """The handlers have slowed down, so other workers may get to these sooner."""
+        await self.ledger.consumer.rest()  # first, or a broker that pushes would send them back
+        self.ledger.release(self._recall(self.ledger.surplus(self.dispatcher.pace.window)))
+        self._hoarding, self._asked_for = False, 0
+
     async def _receive_while_wanted(self) -> None:
         ledger, settings = self.ledger, self._plan.settings
         if self._term is None:
@@ -190,7 +200,7 @@ class QueueWorker:
             if not room:
                 await ledger.changed.wait()
                 continue
-            self.receiving = True
+            self.receiving, self._asked_for = True, room
             try:
                 messages = await ledger.consumer.receive(
                     room,
@@ -334,12 +344,14 @@ class QueueWorker:
             self.ledger.forget(waiting)
 
     def on_renewed(self) -> None:
-        unwanted = self.ledger.overdue()
-        if not self._ordering:
-            self.dispatcher.pace.update(self._plan.clock.now())
-            unwanted |= self.ledger.surplus(self.dispatcher.pace.window)
-        if unwanted:
-            self.ledger.release(self._recall(unwanted))
+        if overdue := self.ledger.overdue():
+            self.ledger.release(self._recall(overdue))
+        pace = self.dispatcher.pace
+        pace.update(self._plan.clock.now())
+        too_much = self._asked_for > 2 * pace.window or self.ledger.surplus(pace.window)
+        if too_much and self.link.up and not self._plan.settings.sequence:
+            self._hoarding = True
+            self._intake.cancel()
 
     def on_ledger_error(self, error: BrokerError) -> None:
         if error.kind is not ErrorKind.CONNECTION:
