@@ -1,0 +1,1 @@
+"""Measures workerkit beside its peers. README.md gives the method."""
