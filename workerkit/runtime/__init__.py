@@ -1,6 +1,6 @@
 """A subscription's life. A message travels through these files in this order:
 
-subscription  receives it, at the `pace` of the handlers
+intake        receives it, at the `pace` of the handlers
 ledger        holds its place and renews its lease
 ordering      lets it through in its turn, if the queue has a `sequence`
 dispatch      puts it in a `call`, with others from the `batcher` or alone by `isolation`

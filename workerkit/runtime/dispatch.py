@@ -10,7 +10,7 @@ from anyio.abc import TaskGroup
 
 from workerkit.clock import Signal
 from workerkit.durations import spell
-from workerkit.errors import BrokerError, HandlerStuck, HandlerTimeout
+from workerkit.errors import BrokerError, HandlerStuck, HandlerTimeout, WorkerkitError
 from workerkit.events import Subscription
 from workerkit.message import FRESH, Message
 from workerkit.outcomes import Requeue
@@ -37,13 +37,13 @@ _WATCH_RESOLUTION = 0.005
 class Owner(Subscription, Protocol):
     """What the dispatcher tells its subscription."""
 
+    fail: Callable[[WorkerkitError], None]
+
     def on_judged(self, judged: Judged) -> None: ...
 
     def on_replaced(self, message: Message, successor: Message | None) -> None: ...
 
     def on_breaker_change(self) -> None: ...
-
-    def on_stuck(self, error: HandlerStuck) -> None: ...
 
     def on_ledger_error(self, error: BrokerError) -> None: ...
 
@@ -227,7 +227,7 @@ class Dispatcher:
     def _give_up_on(self, call: Call) -> None:
         plan = self._plan
         self.pool.give_up_on(call)
-        self._owner.on_stuck(
+        self._owner.fail(
             HandlerStuck(
                 f"{plan.name}: the handler {plan.handler.name} has not stopped "
                 f"{spell(plan.shutdown_timeout)} after its timeout; the process must be replaced"

@@ -50,6 +50,7 @@ class Ledger:
         # In the order received, each with the time at which it came.
         self.held: dict[Message, float] = {}
         self.held_bytes = 0
+        self.last_busy = plan.clock.now()
         self.changed = Signal()
         self._pending = Settlements()
         self._refused = Settlements()
@@ -80,6 +81,7 @@ class Ledger:
         for message in messages:
             del held[message]
         self.held_bytes -= sum(map(len, map(_body, messages)))
+        self.last_busy = self._clock.now()
         self._telemetry.held(-len(messages))
         self.changed.notify()
 

@@ -19,17 +19,24 @@ class Link:
         self._hooks = hooks
         self.up = False
         self.created = False
+        self._greeted = False
         self._last_reported: ErrorKind | None = None
 
-    def attached(self, quality: Quality) -> None:
+    def attached(self) -> None:
+        was_up, self.up = self.up, True
         if not self.created:
             self.created = True
             self._hooks.post("on_create", Event(self._subscription))
-        elif not self.up:
+        elif not was_up:
             log.info("%s: attached again", self._subscription.queue)
-            self._post_quality(quality, "reconnected", "")
-        self.up = True
+            self._post_quality(self._subscription.quality, "reconnected", "")
         self._last_reported = None
+
+    async def greeted(self) -> None:
+        """Return once `on_create` has finished, which it must before the first message."""
+        if not self._greeted:
+            await self._hooks.flush()
+            self._greeted = True
 
     def failed(self, error: BrokerError) -> bool:
         """Says whether the error is one that ends the run."""

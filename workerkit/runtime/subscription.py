@@ -1,4 +1,4 @@
-"""One queue in one worker: attach, take in, drain. It joins the other parts of the runtime."""
+"""One queue in one worker: its start, its drain, and the wiring between the runtime's parts."""
 
 import asyncio
 import logging
@@ -6,16 +6,15 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 import anyio
-import anyio.lowlevel
 
 from workerkit.backends import Backend, Role
-from workerkit.errors import BrokerError, ErrorKind, HandlerStuck, WorkerkitError
+from workerkit.errors import BrokerError, ErrorKind, WorkerkitError
 from workerkit.events import DeadLetterEvent, Delivery, Event, Quality
 from workerkit.message import Message
-from workerkit.runtime.backoff import Backoff
 from workerkit.runtime.call import Interruption
 from workerkit.runtime.dispatch import Dispatcher
 from workerkit.runtime.hooks import Hooks
+from workerkit.runtime.intake import Intake
 from workerkit.runtime.isolation import Isolation
 from workerkit.runtime.ledger import Ledger
 from workerkit.runtime.link import Link
@@ -45,25 +44,21 @@ class QueueWorker:
         warn: Callable[[Sequence[str]], None],
     ) -> None:
         self._plan = plan
-        self._fail = fail
-        self._warn = warn
+        self.fail = fail
+        self.warn = warn
         self._telemetry = QueueTelemetry(system, plan.name)
         self.ledger = Ledger(plan, self._telemetry, self)
-        self._hooks = Hooks(plan.hooks, self.ledger.changed)
-        self.link = Link(self, self._hooks)
+        self.hooks = Hooks(plan.hooks, self.ledger.changed)
+        self.link = Link(self, self.hooks)
         self.dispatcher = Dispatcher(plan, self.ledger, self._telemetry, isolation, self)
+        self._intake = Intake(plan, self)
         self._ordering: Ordering | None = None
         self._term: int | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._errors: dict[Message, BaseException] = {}  # for `on_dead_letter`
         self._paused = False
-        self._stopping = False
-        self._doubting_link = False
-        self._hoarding = False
-        self._asked_for = 0
-        self.receiving = False
+        self.stopping = False
         self.settled = 0
-        self.idle_since = plan.clock.now()
 
     # The public face
 
@@ -73,10 +68,8 @@ class QueueWorker:
 
     @property
     def quality(self) -> Quality:
-        return self._quality_when_attached if self.link.up else Quality.MAYBE_STALE
-
-    @property
-    def _quality_when_attached(self) -> Quality:
+        if not self.link.up:
+            return Quality.MAYBE_STALE
         return Quality.STALE if self._ordering and self._ordering.stale else Quality.OK
 
     @property
@@ -106,20 +99,19 @@ class QueueWorker:
     @property
     def hooks_pending(self) -> bool:
         """Whether a hook is running or waiting to run."""
-        return bool(self._hooks.backlog or (self._ordering and self._ordering.hooks_running))
+        return bool(self.hooks.backlog or (self._ordering and self._ordering.hooks_running))
 
     async def run(self, backend: Backend) -> None:
         role = Role.SOLE if self._plan.settings.sequence else Role.WORKER
         self.ledger.consumer = backend.consumer(self.queue, role)
-        self._intake = anyio.CancelScope()
         self._loop = asyncio.get_running_loop()
         async with anyio.create_task_group() as self._tasks:
-            self._tasks.start_soon(self._hooks.serve_forever)
+            self._tasks.start_soon(self.hooks.serve_forever)
             self.ledger.start(self._tasks)
             self.dispatcher.start(self._tasks)
             try:
                 self._regulate()
-                await self._take_in(backend)
+                await self._intake.run(backend)
                 await self._drain()
             finally:
                 self.dispatcher.pool.close()
@@ -129,108 +121,29 @@ class QueueWorker:
             await self.ledger.consumer.close()
         if self.link.created:
             with anyio.move_on_after(max(self._plan.shutdown_timeout, _PARTING_TIME)):
-                await self._hooks.call("on_destroy", Event(self))
+                await self.hooks.call("on_destroy", Event(self))
 
     def stop(self) -> None:
-        if not self._stopping:
-            self._stopping = True
+        if not self.stopping:
+            self.stopping = True
             self._deadline = self._plan.clock.now() + self._plan.shutdown_timeout
             if self._loop is not None:
                 self._regulate()
 
     @property
-    def _wants_messages(self) -> bool:
+    def wants_messages(self) -> bool:
         breaker = self.dispatcher.breaker
-        return not (self._paused or self._stopping or (breaker and breaker.limit == 0))
+        return not (self._paused or self.stopping or (breaker and breaker.limit == 0))
 
     def _regulate(self) -> None:
         """Act on a pause, a stop or the breaker."""
-        self.dispatcher.halt(self._paused or self._stopping)
+        self.dispatcher.halt(self._paused or self.stopping)
         self.ledger.check_leases()
-        self._intake.cancel()  # it starts over and looks again
+        self._intake.reconsider()
 
-    # Intake
+    # Messages in, and back out
 
-    async def _take_in(self, backend: Backend) -> None:
-        backoff = Backoff(self._plan.clock)
-        failed = False
-        while not self._stopping:
-            with anyio.CancelScope() as self._intake:
-                try:
-                    if failed:
-                        await backoff.pause()
-                        failed = False
-                    if not self.link.up or self._doubting_link:
-                        await self._attach(backend)
-                    if self._hoarding:
-                        await self._give_back_surplus()
-                    await self._receive_while_wanted()
-                    await anyio.lowlevel.checkpoint_if_cancelled()
-                    self._hand_back_waiting()
-                    await self.ledger.consumer.rest()
-                    await anyio.sleep_forever()
-                except WorkerkitError as error:
-                    failed = True
-                    if not isinstance(error, BrokerError) or self.link.failed(error):
-                        self._fail(error)
-                    self.ledger.check_leases()
-
-    async def _attach(self, backend: Backend) -> None:
-        await self.ledger.consumer.attach()
-        if not self.link.created:
-            with suppress(BrokerError):  # advice is not worth failing for
-                self._warn(await backend.warnings(self.queue))
-            self.idle_since = self._plan.clock.now()
-        self._doubting_link = False
-        self.link.attached(self._quality_when_attached)
-
-    async def _give_back_surplus(self) -> None:
-        """The handlers have slowed down, so other workers may get to these sooner."""
-        await self.ledger.consumer.rest()  # first, or a broker that pushes would send them back
-        self.ledger.release(self._recall(self.ledger.surplus(self.dispatcher.pace.window)))
-        self._hoarding, self._asked_for = False, 0
-
-    async def _receive_while_wanted(self) -> None:
-        ledger, settings = self.ledger, self._plan.settings
-        if self._term is None:
-            await self._hooks.flush()  # `on_create` comes before the first message
-        while self._wants_messages:
-            await anyio.lowlevel.checkpoint_if_cancelled()
-            room = self._room()
-            if not room:
-                await ledger.changed.wait()
-                continue
-            self.receiving, self._asked_for = True, room
-            try:
-                messages = await ledger.consumer.receive(
-                    room,
-                    max_bytes=settings.prefetch_bytes - ledger.held_bytes,
-                    lease=settings.visibility,
-                    wait=None,
-                )
-            finally:
-                self.receiving = False
-            self._admit(messages)
-
-    def _room(self) -> int:
-        pace, breaker = self.dispatcher.pace, self.dispatcher.breaker
-        held = len(self.ledger.held)
-        # A dead letter whose hook has not run yet still takes up memory.
-        taken = held + self._hooks.backlog
-        if self.ledger.held_bytes >= self._plan.settings.prefetch_bytes:
-            room = 0
-        elif self._plan.settings.sequence:
-            room = pace.ceiling - taken  # the only consumer hoards from nobody
-        elif breaker and breaker.limit is not None:
-            room = breaker.limit - held
-        else:
-            pace.update(self._plan.clock.now())
-            room = pace.room(taken)
-        if room <= 0 and self._ordering:
-            self._ordering.make_room(held)
-        return max(room, 0)
-
-    def _admit(self, messages: Sequence[Message]) -> None:
+    def on_received(self, messages: Sequence[Message]) -> None:
         if self._term != self.ledger.consumer.term:
             self._begin_term()
         self._telemetry.received(messages)
@@ -244,16 +157,19 @@ class QueueWorker:
         self._term = self.ledger.consumer.term
         if sequence := self._plan.settings.sequence:
             if self._ordering:
-                self.ledger.release(self._recall())
+                self.hand_back()
                 self._ordering.end_term()
             self._ordering = Ordering(
-                self._plan, sequence, self._hooks, self._tasks, self.dispatcher.dispatch, self
+                self._plan, sequence, self.hooks, self._tasks, self.dispatcher.dispatch, self
             )
 
-    def _hand_back_waiting(self) -> None:
-        # A sequence keeps what waits: handing back part of it would shuffle it.
-        if not self._ordering:
-            self.ledger.release(self._recall())
+    def on_full(self) -> None:
+        if self._ordering:
+            self._ordering.make_room(len(self.ledger.held))
+
+    def hand_back(self, chosen: Collection[Message] | None = None) -> None:
+        """Release the chosen messages, or all, as far as they have not started."""
+        self.ledger.release(self._recall(chosen))
 
     def _recall(self, chosen: Collection[Message] | None = None) -> list[Message]:
         recalled = self.dispatcher.recall(chosen)
@@ -265,13 +181,14 @@ class QueueWorker:
         """Hand back what has not started, finish the rest in time, and hand back what is left."""
         clock, pool = self._plan.clock, self.dispatcher.pool
         last_batch = [] if self._paused else self.dispatcher.close_batch()
-        self._hand_back_waiting()
+        if not self._ordering:  # a sequence goes back in one piece, at the end, to keep its order
+            self.hand_back()
         pool.force(last_batch)
         with anyio.move_on_after(_PARTING_TIME), suppress(BrokerError):
             await self.ledger.consumer.rest()
         with clock.move_on_after(max(0.0, self._deadline - clock.now())):
             await pool.idle()
-            await self._hooks.flush()
+            await self.hooks.flush()
 
         if late := pool.running():
             log.warning("%s: %d calls did not finish in time", self.queue, len(late))
@@ -289,7 +206,7 @@ class QueueWorker:
         with anyio.move_on_after(_PARTING_TIME):
             # A second look finds what was being marked to run alone, or came in meanwhile.
             await self.ledger.flush()
-            self.ledger.release(self._recall())
+            self.hand_back()
             await self.ledger.flush()
         if self.ledger.held:
             log.warning(
@@ -297,7 +214,7 @@ class QueueWorker:
                 *(self.queue, len(self.ledger.held)),
             )
         with anyio.move_on_after(max(self._deadline - clock.now(), _PARTING_TIME)):
-            await self._hooks.flush()
+            await self.hooks.flush()
 
     # What the other parts report
 
@@ -313,15 +230,14 @@ class QueueWorker:
         self.ledger.record(message, verdict)
 
     def on_settled(self, settlements: Settlements, not_held: Collection[Message]) -> None:
-        self.idle_since = self._plan.clock.now()
         self.settled += len(settlements) - len(settlements.released)
         self.link.working()
         done = settlements.of(lambda m: m not in not_held) if not_held else settlements
         self._telemetry.settled(done)
-        if self._hooks.wants("on_dead_letter"):
+        if self.hooks.wants("on_dead_letter"):
             for burial in done.buried:
                 event = DeadLetterEvent(self, burial.letter, self._errors.get(burial.message))
-                self._hooks.post("on_dead_letter", event)
+                self.hooks.post("on_dead_letter", event)
         for burial in settlements.buried:
             self._errors.pop(burial.message, None)
         if self._ordering:
@@ -345,31 +261,20 @@ class QueueWorker:
 
     def on_renewed(self) -> None:
         if overdue := self.ledger.overdue():
-            self.ledger.release(self._recall(overdue))
-        pace = self.dispatcher.pace
-        pace.update(self._plan.clock.now())
-        too_much = self._asked_for > 2 * pace.window or self.ledger.surplus(pace.window)
-        if too_much and self.link.up and not self._plan.settings.sequence:
-            self._hoarding = True
-            self._intake.cancel()
+            self.hand_back(overdue)
+        self._intake.check_for_hoarding()
 
     def on_ledger_error(self, error: BrokerError) -> None:
         if error.kind is not ErrorKind.CONNECTION:
             self.link.report_once(error)
-        # Intake may be waiting for room, and so not notice. Only its own try changes the quality.
-        doubtful = error.kind in (ErrorKind.CONNECTION, ErrorKind.NOT_FOUND)
-        if doubtful and self.link.up and not self.receiving and not self._doubting_link:
-            self._doubting_link = True
-            self._intake.cancel()
+        if error.kind in (ErrorKind.CONNECTION, ErrorKind.NOT_FOUND):
+            self._intake.doubt_link()
 
     def on_breaker_change(self) -> None:
         self._regulate()
-
-    def on_stuck(self, error: HandlerStuck) -> None:
-        self._fail(error)
 
     def report(self, error: BrokerError) -> None:
         self.link.report(error)
 
     def needs_heartbeat(self) -> bool:
-        return self.link.up and bool(self._plan.settings.sequence or not self._wants_messages)
+        return self.link.up and bool(self._plan.settings.sequence or not self.wants_messages)

@@ -59,7 +59,8 @@ class Worker:
         subscriptions = self.subscriptions.values()
         if not self.ready or any(each.unsettled for each in subscriptions):
             return 0.0
-        return self.plan.queues[0].clock.now() - max(each.idle_since for each in subscriptions)
+        last_busy = max(each.ledger.last_busy for each in subscriptions)
+        return self.plan.queues[0].clock.now() - last_busy
 
     async def run(self) -> None:
         """Work until `stop`. Cancelling this drains too; cancelling it again cuts that short."""
