@@ -52,9 +52,9 @@ async def test_the_url_names_the_store(memory_url, queue):
     assert (await backend(memory_url).stats(queue)).ready == 0
 
 
-def test_a_list_of_urls_is_refused():
-    with pytest.raises(ConfigError, match="expected one memory://"):
-        backend(["memory://a", "memory://b"])
+def test_a_variant_of_the_scheme_is_refused():
+    with pytest.raises(ConfigError, match="expected memory://"):
+        backend("memory+other://")
 
 
 async def test_it_waits_on_its_clock_for_the_next_due_time_only(memory_url):

@@ -59,7 +59,6 @@ async def test_the_path_is_taken_literally(tmp_path, monkeypatch, name):
         ("sqlite:///", "sqlite:///relative.db"),
         ("sqlite+other:///queues.db", "sqlite:///relative.db"),
         ("sqlite:///:memory:", "memory://"),
-        (["sqlite:///a.db", "sqlite:///b.db"], "one file"),
     ],
 )
 def test_a_bad_url_is_refused(url, advice):

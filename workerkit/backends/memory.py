@@ -270,10 +270,8 @@ class MemoryBackend(Backend):
 
     def __init__(self, settings: Settings, clock: Clock) -> None:
         super().__init__(settings, clock)
-        if len(settings.url) != 1 or settings.scheme != "memory":
-            raise ConfigError(
-                f"url: expected one memory:// or memory://NAME, got {settings.broker}"
-            )
+        if settings.scheme != "memory":
+            raise ConfigError(f"url: expected memory:// or memory://NAME, got {settings.broker}")
         self._store = settings.url[0].partition("://")[2]
 
     def open(self) -> AbstractAsyncContextManager[object]:

@@ -142,8 +142,6 @@ class SQLiteBackend(Backend):
 
 def _path(settings: Settings) -> str:
     """All that follows the third slash, with nothing unescaped."""
-    if len(settings.url) != 1:
-        raise ConfigError("url: SQLite takes one file, not a list")
     host, _, path = settings.url[0].partition("://")[2].partition("/")
     if settings.scheme != "sqlite" or host or not path or "\0" in path:
         raise ConfigError(
