@@ -248,6 +248,15 @@ async def test_a_server_that_falls_silent_is_noticed(start, queue, monkeypatch):
     assert (error.kind, outgoing.maybe_sent) == (ErrorKind.CONNECTION, True)
 
 
+async def test_a_server_with_no_room_for_a_client_counts_as_down(start, queue):
+    server = start()
+    with server.client() as cli:
+        await eventually(lambda: cli.info()["connected_clients"] == 1)
+        cli.config_set("maxclients", 1)
+        async with rig_for(server.url, queue) as rig:
+            assert (await error_of(rig.backend.ping())).kind is ErrorKind.CONNECTION
+
+
 async def test_a_port_that_is_not_redis(queue):
     async def answer(stream):
         async with stream:

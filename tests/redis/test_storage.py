@@ -81,6 +81,21 @@ async def test_a_stream_that_someone_made_in_place_of_ours_is_not_trimmed(rig, c
     assert cli.xlen(queue) == 1
 
 
+async def test_our_stream_is_still_trimmed_after_its_group_is_made_again(rig, cli, queue):
+    consumer = await rig.consumer()
+    await rig.send("a")
+    cli.xgroup_destroy(queue, "workerkit")
+    await consumer.attach()
+    await rig.settle(consumer, accepted=await rig.take(consumer))
+    assert cli.xlen(queue) == 0
+
+
+async def test_more_lost_leases_than_a_page_all_come_back(rig):
+    await rig.run_out(*await rig.held(*numbered(300)))
+    other = await rig.consumer()
+    assert ids(await rig.take(other, 1) + await rig.take(other, 299)) == numbered(300)
+
+
 async def test_only_a_fixed_set_of_keys_outlives_the_messages(rig, cli, queue):
     await rig.send("big", body=bytes(MIB), delay=0.01)
     consumer = await rig.consumer()

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import hiredis
 
-from workerkit.backends.redis.failures import link_failure
+from workerkit.backends.redis.failures import link_failure, refusal
 from workerkit.backends.redis.url import Address
 from workerkit.errors import BrokerError
 
@@ -89,8 +89,11 @@ class Connection(asyncio.Protocol):
         self._quiet_ticks = 0
         self._reader.feed(data)
         try:
-            while self._replies and (reply := self._reader.gets()) is not False:
-                self._answer(reply)
+            while not self.failure and (reply := self._reader.gets()) is not False:
+                if self._replies:
+                    self._answer(reply)
+                else:  # Redis speaks first only to turn a client away
+                    self.close(refusal(reply, self.address, None))
         except hiredis.ProtocolError:
             self.close(link_failure("what answers there does not speak as Redis", self.address))
 

@@ -4,9 +4,10 @@
 ignore_memory_limit()
 local existed = stamp()
 if not find_group() then
-  -- Its groups went with the stream that workerkit made, so this one may be someone else's.
+  -- With all its groups gone, the stream may have been deleted and made again by someone else.
   if existed and call('HGET', meta, 'grouped') and #call('XINFO', 'GROUPS', stream) == 0 then
-    call('HDEL', meta, 'made')
+    local oldest = call('XRANGE', stream, '-', '+', 'COUNT', 1)[1]
+    if oldest and oldest[2][3] ~= LABEL then call('HDEL', meta, 'made') end
   end
   call('XGROUP', 'CREATE', stream, group, ARGV[3], 'MKSTREAM')
 end

@@ -26,7 +26,11 @@ local function move(action, key, is_copy, first, second, fields)
     return remove(key, is_copy)
   end
   local state, at = first, 0
-  if action == 'release' then state = state_after(key, is_copy) else at = after(tonumber(second)) end
+  if action == 'release' then
+    state = state_after(key, is_copy)
+  else
+    at = after(tonumber(second))
+  end
   local copy = is_copy and key or store_copy(key, packed)
   call('HSET', states, copy, state)
   call('ZADD', due, at, copy)

@@ -49,7 +49,9 @@ local function reclaim_overdue_entries()
       else
         local entry = call('XRANGE', stream, id, id)[1]
         -- An entry that someone deleted cannot be renewed, and its holder has the only copy.
-        if entry or consumer.idle > its_lease then reclaim_entry(id, entry, its_role or 'worker') end
+        if entry or consumer.idle > its_lease then
+          reclaim_entry(id, entry, its_role or 'worker')
+        end
         if entry then wanted, room = wanted - 1, room - size_of(entry[2]) end
       end
     end
@@ -126,7 +128,8 @@ ignore_memory_limit()
 call('XPENDING', stream, group, '0-0', '0-0', 1)
 
 if role == 'sole' then
-  local active, active_until, its_term = unpack(call('HMGET', control, 'sole', 'sole_until', 'term'))
+  local active, active_until, its_term =
+    unpack(call('HMGET', control, 'sole', 'sole_until', 'term'))
   if active and active ~= owner and tonumber(active_until) > now then
     return nothing_until(tonumber(active_until))
   end
