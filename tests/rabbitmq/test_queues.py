@@ -1,5 +1,6 @@
 """Queues that someone else made, and queues that change under a worker."""
 
+import tracemalloc
 from contextlib import aclosing
 
 import anyio
@@ -13,6 +14,7 @@ from workerkit.backends import Role, Sweep
 from workerkit.backends.rabbitmq import RabbitMQBackend
 from workerkit.clock import Clock
 from workerkit.config import Settings
+from workerkit.config.models import MIB
 from workerkit.errors import ErrorKind
 from workerkit.settlements import Burial, Return
 from workerkit.testing.conformance.rig import DEATH, ids, numbered
@@ -238,7 +240,30 @@ async def test_many_different_delays_in_one_settlement(rabbitmq_url, queue):
         await rig.expect_gone(consumer)
 
 
-async def test_more_queues_than_one_connection_has_sessions(rabbitmq_url, queue):
+async def test_large_bodies_after_small_ones_do_not_fill_memory(rabbitmq_url, queue):
+    async def receive():
+        messages = await consumer.receive(1000, max_bytes=2 * MIB, lease=30, wait=None)
+        await rig.settle(consumer, accepted=messages)
+        return len(messages)
+
+    async with rig_for(rabbitmq_url, queue) as rig:
+        consumer = await rig.consumer()
+        for id in "ab":  # the second receive gives credit for a thousand like the first
+            await rig.send(id)
+            await receive()
+        tracemalloc.start()
+        try:
+            for id in numbered(100):
+                await rig.send(id, body=bytes(MIB))
+            left = 100
+            while left:
+                left -= await receive()
+            assert tracemalloc.get_traced_memory()[1] < 60 * MIB
+        finally:
+            tracemalloc.stop()
+
+
+async def test_more_consumers_than_one_connection_has_sessions(rabbitmq_url, queue):
     async with rig_for(rabbitmq_url, queue) as rig:
         consumers = [await rig.consumer(on=rig.backend) for _ in range(70)]
         await rig.send("a")

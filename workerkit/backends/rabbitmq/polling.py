@@ -39,6 +39,9 @@ class PollingConsumer(WorkerConsumer):
 
     async def settle(self, settlements: Settlements) -> list[Message]:
         await self._expire()
+        too_late = [m for m in settlements.messages() if m not in self._deadlines]
+        if too_late:
+            settlements = settlements.of(self._deadlines.__contains__)
         messages = settlements.messages()
         links = {message.receipt.link for message in self._holding(messages)}
         missed = await super().settle(settlements)
@@ -47,7 +50,7 @@ class PollingConsumer(WorkerConsumer):
         for link in links:
             # The caller is told whether it worked, and may exit next: see that the broker has it.
             await link.drain(0)
-        return missed
+        return too_late + missed
 
     async def renew(self, messages: Sequence[Message], lease: float) -> list[Message]:
         await self._expire()
@@ -81,10 +84,13 @@ class PollingConsumer(WorkerConsumer):
             return
         over = [message for message, deadline in self._deadlines.items() if deadline <= now]
         for message in over:
-            del self._deadlines[message]
+            if message in self._copying and not everything:  # the caller is settling it, in time
+                self._deadlines[message] = now + 0.1
+            else:
+                del self._deadlines[message]
         self._next_check = min(self._deadlines.values(), default=math.inf)
         returns = []
-        for message in self._holding(over):
+        for message in self._unclaimed(over):
             abandoned = message.history.abandoned + 1
             history = message.history._replace(abandoned=abandoned, redelivered=True)
             returns.append(Return(message, history, message.receipt.stored.annotations, 0.0))
@@ -92,8 +98,7 @@ class PollingConsumer(WorkerConsumer):
             with suppress(BrokerError):
                 await super().settle(Settlements(returned=returns))
         finally:  # if no copy could be made, it must come back all the same
-            left = [message for message in self._holding(over) if message not in self._copying]
-            outcomes.settle(left, outcomes.LOST)
+            outcomes.settle(self._unclaimed([r.message for r in returns]), outcomes.LOST)
 
     async def _leave(self, link: Receiver) -> None:
         await self._expire(everything=True)

@@ -44,6 +44,7 @@ class Topology:
         self._client = client
         self._settings = settings
         self._ladder_lock = anyio.Lock()
+        self._publishers_lock = anyio.Lock(fast_acquire=True)  # one looks for all who wait
         self._ladder_checked_at = -1  # the client's `epoch`
         self._exits_checked: dict[str, float] = {}
         self._queues_checked: dict[str, int] = {}  # the client's `epoch`, again
@@ -80,9 +81,12 @@ class Topology:
 
     async def ensure_for_publishing(self, queue: str, *, insist: bool) -> None:
         """A publisher may only be allowed to write, which will do if the queue is there."""
-        if self._queues_checked.get(queue) != self._client.epoch:
+        if self._queues_checked.get(queue) == self._client.epoch:
+            return
+        async with self._publishers_lock:
             try:
-                await self.ensure_queue(queue)
+                if self._queues_checked.get(queue) != self._client.epoch:
+                    await self.ensure_queue(queue)
             except BrokerError as error:
                 if insist or error.kind is not ErrorKind.NOT_ENTITLED:
                     raise
@@ -115,9 +119,10 @@ class Topology:
 
     async def ensure_delays(self, queue: str) -> None:
         """The ladder confirms a message even if its queue has gone, so look every second."""
-        if time.monotonic() > self._exits_checked.get(queue, -1.0) + 1:
-            await self.ensure_queue(queue)
-            await self._ensure_ladder(queue, self._settings.queue(queue))
+        async with self._publishers_lock:
+            if time.monotonic() > self._exits_checked.get(queue, -1.0) + 1:
+                await self.ensure_queue(queue)
+                await self._ensure_ladder(queue, self._settings.queue(queue))
 
     async def ensure(self, queue: Queue, settings: QueueSettings) -> Found:
         """A queue that exists is used as it is."""

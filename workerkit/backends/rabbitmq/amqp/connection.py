@@ -1,6 +1,7 @@
 """One socket: the handshake, framing and heartbeats. Frames are handled as they arrive."""
 
 import asyncio
+import math
 import re
 import ssl
 import struct
@@ -25,6 +26,7 @@ _FRAME_HEADER = struct.Struct(">IBBH")
 _TRANSFER = struct.Struct(">IHH4sB3sI")
 _TRANSFER_START, _TRANSFER_SHAPE, _FALSE = b"\x00\x53\x14\xc0", b"\x06\x43\x70", 0x42
 _SASL_REFUSED = 1
+_TLS_ALERT = b"\x15\x03"
 
 
 class Connection(asyncio.Protocol):
@@ -44,6 +46,7 @@ class Connection(asyncio.Protocol):
         self._expected_header: bytes | None = wire.AMQP_SASL_HEADER
         self._unread = b""
         self._unwritten: list[bytes] = []
+        self._logged_in_at = math.inf
         self._silent_for = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -102,8 +105,18 @@ class Connection(asyncio.Protocol):
         cut = isinstance(exc, ssl.SSLEOFError | ssl.SSLZeroReturnError)
         if isinstance(exc, ssl.SSLError) and not cut and not self.version:
             self._lose(f"TLS failed: {exc}", ErrorKind.TLS)
+        elif self._expected_header and self._unread.startswith(_TLS_ALERT):
+            self._lose("it expects TLS there: use amqps://", ErrorKind.TLS)
+        elif self._host_refused(exc):
+            text = f"the virtual host {self.node.vhost!r} is missing, full or closed to this user"
+            self._lose(text, ErrorKind.NOT_ENTITLED)
         else:
             self._lose("the connection was closed" if exc is None else str(exc) or "no answer")
+
+    def _host_refused(self, exc: Exception | None) -> bool:
+        """RabbitMQ refuses a virtual host by saying nothing for three seconds and hanging up."""
+        waited = self._loop.time() - self._logged_in_at
+        return waited > 2.9 and not self.version and not isinstance(exc, TimeoutError)
 
     def data_received(self, data: bytes) -> None:
         self._silent_for = 0.0
@@ -153,8 +166,6 @@ class Connection(asyncio.Protocol):
     def _on_header(self, header: bytes) -> None:
         if header != self._expected_header:
             text = "it does not speak AMQP 1.0 there; workerkit needs RabbitMQ 4.0 or newer"
-            if header.startswith(b"\x15\x03"):
-                self._lose("it expects TLS there: use amqps://", ErrorKind.TLS)
             self._lose(text, ErrorKind.UNSUPPORTED)
         self._expected_header = None
 
@@ -201,6 +212,7 @@ class Connection(asyncio.Protocol):
                 self._lose(f"it refused {who}", ErrorKind.CREDENTIALS)
             self._lose(f"it could not check {who}")
             return
+        self._logged_in_at = self._loop.time()
         self._expected_header = wire.AMQP_PROTOCOL_HEADER
         self.write(wire.AMQP_PROTOCOL_HEADER)
         opening = wire.Open(

@@ -1,0 +1,207 @@
+"""What needs a broker of its own: restarts, alarms, users, TLS and a cluster."""
+
+import asyncio
+import re
+import time
+from contextlib import ExitStack
+
+import pika
+import pytest
+import trustme
+
+from tests.brokers import free_port
+from tests.brokers.rabbitmq import RabbitMQServer
+from tests.rabbitmq.rigs import channel, rig_for
+from tests.support import eventually, make_app, running
+from workerkit import BrokerError, Message, PublishError, Retry
+from workerkit.annotations import NO_ANNOTATIONS
+from workerkit.backends import Sweep
+from workerkit.backends.rabbitmq import RabbitMQBackend
+from workerkit.clock import Clock
+from workerkit.config import Settings
+from workerkit.errors import ErrorKind
+from workerkit.settlements import Burial, Return
+from workerkit.testing.conformance.rig import DEATH, ids
+
+
+@pytest.fixture(scope="module")
+def certificates(tmp_path_factory):
+    folder, authority = tmp_path_factory.mktemp("tls"), trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca")
+    trustme.CA().cert_pem.write_to_path(folder / "other-ca")
+    for name, issued in {
+        "server": authority.issue_cert("127.0.0.1"),
+        "client": authority.issue_cert("client.test", common_name="guest"),
+        "stranger": authority.issue_cert("client.test", common_name="stranger"),
+    }.items():
+        issued.private_key_and_cert_chain_pem.write_to_path(folder / name)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, certificates):
+    tls = {
+        "ca": certificates / "ca",
+        "cert": certificates / "server",
+        "key": certificates / "server",
+    }
+    with RabbitMQServer(tmp_path_factory.mktemp("own"), tls=tls) as server:
+        server.ctl("add_user", "limited", "se/same")
+        server.limited_url = f"amqp://limited:se%2Fsame@127.0.0.1:{server.port}"
+        yield server
+
+
+async def ping(**settings):
+    backend = RabbitMQBackend(Settings(**settings), Clock())
+    async with backend.open():
+        await backend.ping()
+
+
+async def refusal(**settings):
+    with pytest.raises(BrokerError) as raised:
+        await ping(**settings)
+    assert "sesame" not in str(raised.value)
+    return raised.value.kind
+
+
+async def test_pending_retries_outlive_a_killed_broker(server, queue):
+    app, due, came = make_app(server.url), {}, {}
+
+    @app.handler(queue)
+    async def handle(number: int, message: Message):
+        if message.attempt > 1:
+            came.setdefault(number, time.monotonic())
+            return None
+        delay = 4 + number % 12
+        due.setdefault(number, time.monotonic() + delay)
+        return Retry(delay)
+
+    async with running(app):
+        await app.publish_many(queue, range(1000))
+        await eventually(lambda: len(due) == 1000 and not app.subscription(queue).unsettled)
+        await asyncio.to_thread(server.restart)
+        await eventually(lambda: len(came) == 1000, timeout=120)
+    assert all(came[number] >= due[number] for number in due)
+
+
+async def test_an_alarm_stops_publishing_but_not_consuming(server, queue):
+    async def blocked():
+        try:
+            await rig.send("late")
+        except BrokerError as error:
+            return error.code == "resource-alarm"
+
+    async with rig_for(server.url, queue) as rig, make_app(server.url) as app:
+        consumer, [retried, accepted, buried] = await rig.held("a", "b", "c")
+        await rig.send("d", "e")
+        await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.0000001")
+        try:
+            await eventually(blocked)
+            with pytest.raises(PublishError, match="memory or disk"):
+                await app.publish(queue, 1, timeout=20)
+            delayed = [Return(retried, retried.history, NO_ANNOTATIONS, 0.05)]
+            with pytest.raises(BrokerError, match="alarm"):
+                await rig.settle(consumer, accepted=[accepted], returned=delayed)
+            await rig.settle(consumer, buried=[Burial(buried, DEATH, NO_ANNOTATIONS)])
+            assert ids(await rig.take(consumer)) == ["d"]
+            newcomer = await rig.consumer()
+            assert await rig.settle(newcomer, accepted=await rig.take(newcomer)) == []
+        finally:
+            await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.6")
+
+        async def unblocked():
+            return not await blocked()
+
+        await eventually(unblocked)
+        assert await rig.settle(consumer, accepted=[accepted], returned=delayed) == []
+        assert ids(await rig.letters(1)) == ["c"]
+
+
+@pytest.mark.parametrize("declare", [True, False])
+async def test_the_printed_permissions_are_enough(server, queue, declare):
+    feed = {"bindings": [{"exchange": f"{queue}.in", "key": "#"}]}
+    if not declare:
+        async with rig_for(server.url, queue, rabbitmq=feed) as operator:
+            consumer, [message] = await operator.held("first")
+            await operator.settle(consumer, accepted=[await consumer.mark_alone(message)])
+    async with rig_for(server.limited_url, queue, rabbitmq=feed | {"declare": declare}) as rig:
+        server.ctl(
+            "set_permissions", "limited", *re.findall("'(.*?)'", rig.backend.topology(queue)[-1])
+        )
+        consumer = await rig.consumer()
+        await rig.send("a", exchange=f"{queue}.in", key="k")
+        [message] = await rig.take(consumer)
+        await rig.settle(
+            consumer, returned=[Return(message, message.history, NO_ANNOTATIONS, 0.05)]
+        )
+        message = await consumer.mark_alone(*await rig.take(consumer))
+        await rig.settle(consumer, buried=[Burial(message, DEATH, NO_ANNOTATIONS)])
+        assert ids(await rig.sweep(Sweep.REDRIVE)) == ["a"]
+
+
+async def test_a_user_who_may_only_write(server, queue):
+    server.ctl("set_permissions", "limited", "^$", r"^amq\.default$", "^$")
+    async with rig_for(server.limited_url, queue) as rig, rig_for(server.url, queue) as operator:
+        with pytest.raises(BrokerError) as raised:
+            await rig.send("a")
+        assert raised.value.kind is ErrorKind.NOT_ENTITLED
+        consumer = await operator.consumer()
+        await rig.send("b")
+        assert ids(await operator.take(consumer)) == ["b"]
+        with pytest.raises(BrokerError) as raised:
+            await rig.consumer()
+        assert (raised.value.kind, raised.value.subject) == (ErrorKind.NOT_ENTITLED, queue)
+
+
+async def test_a_copy_drops_a_user_id_that_is_not_ours(server, queue):
+    server.ctl("set_permissions", "limited", ".*", ".*", ".*")
+    async with rig_for(server.limited_url, queue) as rig:
+        consumer = await rig.consumer()
+        with channel(server.url) as producer:
+            producer.basic_publish("", queue, b"x", pika.BasicProperties(user_id="guest"))
+        [message] = await rig.take(consumer)
+        await rig.settle(
+            consumer, returned=[Return(message, message.history, NO_ANNOTATIONS, 0.05)]
+        )
+        assert ids(await rig.take(consumer)) == [message.id]
+
+
+async def test_logging_in(server):
+    address = f"127.0.0.1:{server.port}"
+    await ping(url=f"amqp://guest:sesame@{address}", password="guest")
+    await ping(url=[f"amqp://127.0.0.1:{free_port()}", f"amqp://{address}/%2F"])
+    assert await refusal(url=f"amqp://guest:sesame@{address}") is ErrorKind.CREDENTIALS
+    assert await refusal(url=f"amqp://{address}/nowhere") is ErrorKind.NOT_ENTITLED
+
+
+async def test_tls(server, certificates):
+    url, ca = f"amqps://127.0.0.1:{server.tls_port}", {"ca": certificates / "ca"}
+    await ping(url=url, tls=ca)
+    await ping(url=url, tls=ca | {"cert": certificates / "client"})
+    assert (
+        await refusal(url=url, tls=ca | {"cert": certificates / "stranger"})
+        is ErrorKind.CREDENTIALS
+    )
+    assert await refusal(url=url, tls={"ca": certificates / "other-ca"}) is ErrorKind.TLS
+    assert await refusal(url=url, tls={"ca": certificates / "missing"}) is ErrorKind.TLS
+    assert await refusal(url=url.replace("127.0.0.1", "localhost"), tls=ca) is ErrorKind.TLS
+    assert await refusal(url=url.replace("amqps", "amqp")) is ErrorKind.TLS
+
+
+@pytest.mark.timeout(400)
+async def test_a_cluster_loses_the_queues_leader(tmp_path, queue):
+    with ExitStack() as stack:
+        seed = stack.enter_context(RabbitMQServer(tmp_path / "0"))
+        others = [stack.enter_context(RabbitMQServer(tmp_path / n, join=seed)) for n in "12"]
+        # The node that a queue is declared on leads it.
+        app, done = make_app([node.url for node in (seed, *others)]), set()
+
+        @app.handler(queue)
+        async def handle(number: int, message: Message):
+            return Retry(1) if message.attempt == 1 else done.add(number)
+
+        async with running(app):
+            await app.publish_many(queue, range(500))
+            seed.kill()
+            await app.publish_many(queue, range(500, 1000), timeout=120)
+            await eventually(lambda: len(done) == 1000, timeout=240)
