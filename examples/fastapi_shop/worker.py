@@ -1,0 +1,6 @@
+import orders
+
+from workerkit import App
+
+app = App()
+app.include(orders.handlers)
