@@ -210,8 +210,11 @@ class WorkerConsumer(Consumer):
             return not stored.untouched
         if self._max_returns is None:
             return False
-        modern = self._traits.version >= outcomes.NATIVE_DELAYS
-        return (stored.failed_returns if modern else stored.returns) >= max(1, self._max_returns)
+        allowed = max(1, self._max_returns)
+        if self._traits.version < outcomes.NATIVE_DELAYS:
+            return stored.returns >= allowed
+        # Only failed returns count now, unless the cluster still has an older node.
+        return stored.failed_returns >= allowed or stored.returns >= max(allowed, 10)
 
     def _holding(self, messages: Sequence[Message]) -> list[Message]:
         return [m for m in messages if m.receipt.id in m.receipt.link.held]
