@@ -1,0 +1,1 @@
+"""Real worker processes under real faults. `python -m tests.faults --help` runs the harness."""

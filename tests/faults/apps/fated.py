@@ -1,0 +1,54 @@
+"""The app that the harness runs. It gives each message its fate, and records every run."""
+
+import asyncio
+import time
+from contextlib import asynccontextmanager
+
+from tests.faults.apps import QUEUE
+from tests.faults.fates import DELAY, fate_of
+from tests.faults.journal import ERRORS, RUNNING, SKEW, Journal
+from workerkit import App, Discard, Message, Requeue, Retry
+from workerkit.clock import Clock
+
+LINGER = 0.1
+OUTCOMES = {
+    "retry": Retry(after=DELAY),
+    "postpone": Retry(after=DELAY, failed=False, annotations={"postponed": True}),
+    "requeue": Requeue(failed=True),
+    "discard": Discard("its fate"),
+}
+
+
+@asynccontextmanager
+async def lifespan(app):
+    journal, true_time = Journal.create(), time.time
+    time.time = lambda: true_time() + journal.gauges[SKEW]
+    Clock.unix_time = staticmethod(time.time)
+    yield journal
+
+
+app = App(lifespan=lifespan)
+
+
+@app.handler(QUEUE)
+async def handle(number: int, message: Message):
+    journal, started = app.state, time.monotonic()
+    step = message.attempt - 1 + (message.redelivered and "postponed" in message.annotations)
+    steps = fate_of(number).steps
+    action = steps[min(step, len(steps) - 1)]
+    if action == "linger":
+        journal.gauges[RUNNING] += 1
+        try:
+            await asyncio.sleep(LINGER)
+        finally:
+            journal.gauges[RUNNING] -= 1
+    # The monotonic clock is the machine's, so the times of different processes can be compared.
+    journal.write(number, step, 0, started, time.monotonic())
+    if action == "raise":
+        raise RuntimeError("its fate")
+    return OUTCOMES.get(action)
+
+
+@app.on_error
+async def count_error(event):
+    app.state.gauges[ERRORS] += 1

@@ -1,0 +1,195 @@
+"""A publisher and workers at work on one queue, each behind a proxy, with the checker watching."""
+
+import asyncio
+import threading
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+import psutil
+
+from tests.brokers import wait_until
+from tests.faults.checker import STRANDED, Checker
+from tests.faults.fates import POLICY
+from tests.faults.journal import ERRORS, RUNNING, Journal
+from tests.faults.processes import Process
+from tests.faults.proxy import Proxy
+from workerkit import App
+
+VISIBILITY = 1.0
+DIED = "a worker died of its own accord"
+_BACKLOG = 20_000  # the feed waits while this many are unfinished
+_TICK = 0.025
+
+
+class Actor:
+    """The publisher, or one `workerkit run` and the children that it has one after another."""
+
+    def __init__(self, name, stem, proxy):
+        self.name, self.stem, self.proxy = name, stem, proxy
+        self.process = None
+        self.journals = {}
+        self.kills = 0
+
+    def look_for_journals(self):
+        for path in self.stem.parent.glob(f"{self.stem.name}-*.journal"):
+            if path not in self.journals:
+                self.journals = {**self.journals, path: Journal(path)}
+
+    @property
+    def journal(self):
+        """That of the process now at work; None between a kill and its replacement."""
+        return list(self.journals.values())[-1] if len(self.journals) > self.kills else None
+
+    @property
+    def at_work(self):
+        """The process that writes that journal, made sure to be ours."""
+        process = psutil.Process(self.journal.pid)
+        assert self.process.popen.pid in (process.pid, process.ppid())
+        return process
+
+    @property
+    def running(self):
+        return self.journal.gauges[RUNNING] if self.journal else 0
+
+
+@dataclass
+class Result:
+    confirmed: int
+    runs: int
+    repeated_runs: int
+    dead: int
+    repeated_letters: int
+    problems: dict = field(default_factory=dict)
+
+
+class Stage:
+    def __init__(self, site, folder, queue, *, workers, seed=0, module="tests.faults.apps.fated"):
+        self.site, self.queue = site, queue
+        self._folder, self._seed, self._module, self._size = folder, seed, module, workers
+        self.config = folder / "workerkit.toml"
+        self.checker = Checker()
+        self.rate = 0.0  # messages a second that the feed asks of the publisher
+        self.fed = 0
+        self._quota = 0
+        self._trickle = 0.0
+        self._closing = threading.Event()
+        self._failure = None
+        self._reading = threading.Lock()
+
+    def __enter__(self):
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self.config.write_text(
+            f"[queues.{self.queue}]\nconcurrency = 200\nvisibility = {VISIBILITY}\n{POLICY}"
+        )
+        with ExitStack() as self._stack:
+            self.publisher = self._cast("publisher")
+            self.workers = [self._cast(f"worker{n}") for n in range(self._size)]
+            self.actors = [self.publisher, *self.workers]
+            watcher = threading.Thread(target=self._watch_and_feed)
+            watcher.start()
+            self._stack.callback(watcher.join)
+            self._stack.callback(self._closing.set)
+            self.wait(lambda: all(actor.journal for actor in self.actors), "all to start")
+            self._stack = self._stack.pop_all()
+        return self
+
+    def __exit__(self, *_):
+        self._stack.close()
+
+    def _cast(self, name):
+        proxy = self.site.port and self._stack.enter_context(Proxy(self.site.port))
+        url = self.site.url_through(proxy) if proxy else self.site.url
+        actor = Actor(name, self._folder / name, proxy)
+        options = {"FAULTS_QUEUE": self.queue, "FAULTS_JOURNAL": actor.stem}
+        options["log"] = self._folder / f"{name}.log"
+        if name == "publisher":
+            arguments = "tests.faults.publisher", self.config, url, self._seed
+            actor.process = Process.python(*arguments, **options)
+        else:
+            arguments = self._module, self.config, url, "--log-level", "error"
+            actor.process = Process.workerkit_run(*arguments, **options)
+        self._stack.enter_context(actor.process)
+        return actor
+
+    def feed(self, quota, rate, trickle=0.0):
+        """Have messages published at `rate` until there are `quota` in all, then at `trickle`."""
+        self._quota, self.rate, self._trickle = quota, rate, trickle
+
+    @property
+    def errors(self):
+        """How often a worker or the publisher has been told of an error."""
+        return sum(j.gauges[ERRORS] for actor in self.actors for j in actor.journals.values())
+
+    def check_alive(self):
+        if self._failure:
+            raise self._failure
+        for actor in self.actors:
+            actor.process.check_alive()
+
+    def wait(self, condition, what, timeout=120):
+        return wait_until(lambda: self.check_alive() or condition(), what, timeout)
+
+    def _watch_and_feed(self):
+        owed, last = 0.0, time.monotonic()
+        try:
+            while not self._closing.wait(_TICK):
+                self._read_journals()
+                elapsed, last = time.monotonic() - last, time.monotonic()
+                if self.fed - self.checker.confirmed + self.checker.unfinished > _BACKLOG:
+                    continue
+                if self.fed < self._quota:
+                    owed = min(owed + self.rate * elapsed, self._quota - self.fed)
+                else:
+                    owed += self._trickle * elapsed
+                if count := int(owed):
+                    owed -= count
+                    self.fed += count
+                    self.publisher.process.popen.stdin.write(b"%d\n" % count)
+        except Exception as error:
+            self._failure = error
+
+    def _read_journals(self):
+        with self._reading:
+            for actor in self.actors:
+                actor.look_for_journals()
+                take = self.checker.published if actor is self.publisher else self.checker.ran
+                for journal in actor.journals.values():
+                    take(journal.news())
+
+    def drain(self, patience=60):
+        """Wait until the broker has nothing left, or until nothing has run for `patience` s."""
+        checker, runs, changed = self.checker, None, 0.0
+
+        def is_over():
+            nonlocal runs, changed
+            if checker.runs != runs:
+                runs, changed = checker.runs, time.monotonic()
+            quiet = time.monotonic() - changed
+            worth_a_look = quiet > (2 if checker.unfinished else 0.2)
+            return quiet > patience or (worth_a_look and not self.site.leftovers(self.queue))
+
+        self.feed(self._quota, self.rate)
+        self.wait(lambda: checker.confirmed == self.fed >= self._quota, "the publisher", 600)
+        self.wait(is_over, "the queue to empty", 600)
+
+    def conclude(self, patience=60):
+        """Let the work finish, shut the workers down, and check everything."""
+        self.drain(patience)
+        for worker in self.workers:
+            worker.process.stop()
+        self._read_journals()
+        checker, letters = self.checker, asyncio.run(self._dead_letters())
+        dead = len({number for number, *_ in letters})
+        problems = checker.problems(letters)
+        if leftovers := self.site.leftovers(self.queue):
+            problems[STRANDED] = [f"{count} in {place}" for place, count in leftovers.items()]
+        if died := [each.name for each in self.workers if len(each.journals) > each.kills + 1]:
+            problems[DIED] = died
+        counts = checker.confirmed, checker.runs, checker.repeated_runs
+        return Result(*counts, dead, len(letters) - dead, problems)
+
+    async def _dead_letters(self):
+        async with App(self.config, url=self.site.url) as app:
+            letters = app.queue(self.queue).dead_letters()
+            return [(int(each.body), each.cause, each.attempts) async for each in letters]

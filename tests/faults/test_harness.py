@@ -1,0 +1,64 @@
+import pytest
+
+from tests.faults import checker, harness
+from tests.faults.fates import fate_of
+from tests.faults.faults import FAULTS
+from tests.faults.stage import Stage
+
+MESSAGES = 1000
+
+
+def test_the_promise_holds_through_one_fault_of_every_kind(site, tmp_path, queue):
+    kinds = {name for name, fault in FAULTS.items() if site.name in fault.backends}
+    report = harness.run(site, tmp_path, queue, messages=10_000, faults=len(kinds), seed=1)
+    print(report)
+    assert report.result.problems == {}
+    assert report.result.confirmed >= 10_000
+    assert {blow.kind for blow in report.blows if blow.running} == kinds
+    assert any(blow.unfinished for blow in report.blows)
+
+
+@pytest.fixture
+def check_with(tmp_path, queue, monkeypatch):
+    """Plants a bug that strikes one message, which has the given steps."""
+
+    def check(site, bug, steps, patience=60):
+        victim = next(number for number in range(MESSAGES) if fate_of(number).steps == steps)
+        monkeypatch.setenv("FAULTS_PLANT", bug)
+        monkeypatch.setenv("FAULTS_VICTIM", str(victim))
+        with Stage(site, tmp_path, queue, workers=1, module="tests.faults.apps.planted") as stage:
+            stage.feed(MESSAGES, rate=10_000)
+            stage.wait(lambda: stage.checker.confirmed == MESSAGES, "the publisher")
+            stage.wait(lambda: stage.checker.unfinished <= 1, "the other messages")
+            return victim, stage.conclude(patience).problems
+
+    return check
+
+
+def test_the_checker_finds_one_message_accepted_without_its_copy(site, check_with):
+    victim, problems = check_with(site, "loss", ("retry", "accept"))
+    assert problems == {checker.LOST: [victim]}
+
+
+@pytest.mark.parametrize(
+    ("bug", "steps", "problem"),
+    [
+        ("lost_letter", ("discard",), checker.LOST),
+        ("innocent", ("accept",), checker.INNOCENT),
+        ("overrun", ("raise",) * 3, checker.OVERRUN),
+    ],
+)
+def test_the_checker_finds_one_wrong_settlement(sqlite_site, check_with, bug, steps, problem):
+    victim, problems = check_with(sqlite_site, bug, steps)
+    assert problems[problem] == [victim]
+
+
+def test_the_checker_finds_an_early_delay(sqlite_site, check_with):
+    # Of every retry, since a busy machine could make any one of them late enough by chance.
+    _, problems = check_with(sqlite_site, "early", ("retry", "accept"))
+    assert list(problems) == [checker.EARLY]
+
+
+def test_the_checker_finds_a_stranded_message(sqlite_site, check_with):
+    _, problems = check_with(sqlite_site, "stranded", ("accept",), patience=2)
+    assert checker.STRANDED in problems

@@ -1,0 +1,119 @@
+import asyncio
+import time
+from itertools import groupby
+
+from tests.faults.proxy import Proxy
+from tests.support import eventually, make_app, running
+from workerkit import Quality
+from workerkit.errors import ErrorKind
+
+CREATE, DESTROY, MESSAGE = "create", "destroy", "message"
+
+
+def watch(app, queue):
+    """Gives the queue a handler, and returns a list that its hooks and messages go into."""
+    steps = []
+    app.on_create(queue)(lambda event: steps.append(CREATE))
+    app.on_quality(queue)(lambda event: steps.append(event.quality))
+    app.on_error(queue)(lambda event: steps.append(event.kind))
+    app.on_destroy(queue)(lambda event: steps.append(DESTROY))
+    app.handler(queue)(lambda payload: steps.append(MESSAGE))
+    return steps
+
+
+async def test_hooks_come_in_order_and_a_pause_lasts_through_a_restart(server_site, queue):
+    app, paused_queue = make_app(server_site.url), f"{queue}-paused"
+    steps, paused_steps = watch(app, queue), watch(app, paused_queue)
+    outage = [CREATE, Quality.MAYBE_STALE, ErrorKind.CONNECTION, Quality.OK]
+    async with running(app):
+        app.subscription(paused_queue).pause()
+        await eventually(lambda: steps and paused_steps)
+        await app.publish(paused_queue, "confirmed before the restart")
+        server_site.server.kill()
+        try:
+            await eventually(lambda: ErrorKind.CONNECTION in steps)
+            await eventually(lambda: ErrorKind.CONNECTION in paused_steps)
+            assert app.subscription(queue).quality is Quality.MAYBE_STALE
+        finally:
+            await asyncio.to_thread(server_site.restart)
+        await eventually(lambda: Quality.OK in steps and Quality.OK in paused_steps)
+
+        await app.publish(queue, "after the restart")
+        await eventually(lambda: MESSAGE in steps)
+        await asyncio.sleep(0.3)
+        assert paused_steps == outage
+        assert app.subscription(paused_queue).paused
+        assert app.subscription(paused_queue).unsettled == 0
+        app.subscription(paused_queue).resume()
+        await eventually(lambda: MESSAGE in paused_steps)
+    async with app:
+        await app.publish(queue, "after the shutdown")
+        await asyncio.sleep(0.2)
+        assert len(await app.queue(queue).poll(timeout=30, acknowledge="auto")) == 1
+    assert steps == paused_steps == [*outage, MESSAGE, DESTROY]
+
+
+async def test_a_user_without_permission_hears_so_and_starts_once_it_is_given(server_site, queue):
+    user = f"user-{queue}"
+    if server_site.name == "redis":
+        server_site.ask("ACL SETUSER", user, "on", ">secret", "+@all", "~other*")
+        grant = server_site.ask, "ACL SETUSER", user, "~*"
+    else:
+        server_site.server.ctl("add_user", user, "secret")
+        server_site.server.ctl("set_permissions", user, *["^other"] * 3)
+        grant = server_site.server.ctl, "set_permissions", user, *[".*"] * 3
+    scheme, address = server_site.url.replace("guest:guest@", "").split("://")
+    app = make_app(f"{scheme}://{user}:secret@{address}")
+    steps, errors = watch(app, queue), []
+    app.on_error(errors.append)
+
+    worker = asyncio.create_task(app.run())
+    try:
+        await eventually(lambda: errors)
+        assert steps == [ErrorKind.NOT_ENTITLED]
+        assert errors[0].code in ("NOPERM", "amqp:unauthorized-access")
+        assert queue in errors[0].subject
+        assert "secret" not in str(errors[0].error)
+        await asyncio.to_thread(*grant)
+        await eventually(lambda: CREATE in steps)
+        await app.publish(queue, 1)
+        await eventually(lambda: MESSAGE in steps)
+    finally:
+        app.stop()
+        await worker
+
+
+async def test_a_deleted_queue_is_reported_and_work_resumes(site, queue):
+    app = make_app(site.url)
+    steps = watch(app, queue)
+    async with running(app):
+        await app.publish(queue, "before")
+        await eventually(lambda: MESSAGE in steps and not site.leftovers(queue))
+        await asyncio.to_thread(site.delete_queue, queue)
+        await eventually(lambda: Quality.OK in steps)
+        await app.publish(queue, "after")
+        await eventually(lambda: steps.count(MESSAGE) == 2)
+    outage = [Quality.MAYBE_STALE, ErrorKind.NOT_FOUND, Quality.OK]
+    assert [step for step, _ in groupby(steps)] == [CREATE, MESSAGE, *outage, MESSAGE, DESTROY]
+
+
+async def test_a_silent_dead_connection_is_noticed_within_30_s(redis_site, rabbitmq_site, queue):
+    async def check(site):
+        with Proxy(site.port) as proxy:
+            app = make_app(site.url_through(proxy))
+            steps = watch(app, queue)
+            async with running(app):
+                await app.publish(queue, "before")
+                await eventually(lambda: MESSAGE in steps and not app.subscription(queue).unsettled)
+                proxy.cut(["server"])
+                began = time.monotonic()
+                await eventually(lambda: ErrorKind.CONNECTION in steps)
+                print(f"{site.name} noticed after {time.monotonic() - began:.1f} s")
+                assert time.monotonic() - began < 30
+                await eventually(lambda: Quality.OK in steps)
+                handled = steps.count(MESSAGE)
+                await app.publish(queue, "after")
+                await eventually(lambda: steps.count(MESSAGE) > handled)
+
+    # Side by side, since nearly all of the time goes in waiting.
+    await asyncio.gather(check(redis_site), check(rabbitmq_site))
