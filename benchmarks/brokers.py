@@ -119,13 +119,12 @@ class Redis(Broker):
         return unread + group["pending"]
 
     def remember(self, job: Job) -> None:
-        if not CONTENDERS[job.contender].is_workerkit:
-            keys = self._client.keys()
-            pipeline = self._client.pipeline(transaction=False)
-            for key in keys:
-                pipeline.dump(key)
-            copy = dict(zip(keys, pipeline.execute(), strict=True))
-            self._fills[job.contender, job.count, job.size] = copy
+        keys = self._client.keys()
+        pipeline = self._client.pipeline(transaction=False)
+        for key in keys:
+            pipeline.dump(key)
+        copy = dict(zip(keys, pipeline.execute(), strict=True))
+        self._fills[job.contender, job.count, job.size] = copy
 
     def restore(self, job: Job) -> bool:
         pipeline = self._client.pipeline(transaction=False)

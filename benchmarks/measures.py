@@ -34,11 +34,10 @@ def publish(trial: Trial) -> Figures:
 def latency(trial: Trial) -> Figures:
     """From just before the publish call to the handler, in another process."""
     ledger = Ledger.create(trial.job)
-    trial.limit = trial.job.seconds + 2 * trial.patience
     worker = trial.agent("work")
     # The publisher goes on only once each message has been handled.
     sent = int(trial.answer(trial.agent("trickle"))["sent"])
-    trial.check_settled([worker], Counts())
+    trial.check_settled([worker])
     times = sorted((ledger.ended[n] - ledger.began[n]) * 1000 for n in range(WARM_UP, sent))
     return {"median": statistics.median(times), "p99": times[len(times) * 99 // 100]}
 
@@ -54,7 +53,7 @@ def idle(trial: Trial) -> Figures:
     before, start = worker.sample(), perf_counter()
     time.sleep(trial.job.seconds)
     share = (worker.sample() - before) / (perf_counter() - start)
-    trial.check_settled([worker], Counts())
+    trial.check_settled([worker])
     return {"idle": share * 100, "memory": memory}
 
 
@@ -66,7 +65,7 @@ def shares(trial: Trial) -> Figures:
     trial.wait(lambda: len(list(trial.folder.glob("ready-*"))) == WORKERS, "the workers")
     trial.fill()
     trial.watch(ledger, workers[0])
-    trial.check_settled(workers, Counts())
+    trial.check_settled(workers)
     taken = Counter(ledger.by)
     percent = [taken[number] / ledger.count * 100 for number in numbers]
     return {"least": min(percent), "most": max(percent)}
@@ -98,7 +97,7 @@ def _command(trial: Trial, *arguments: str) -> tuple[float, Child]:
     """Run a `workerkit` command to its end, and time it with its start-up."""
     start = perf_counter()
     child = trial.start("workerkit", *arguments)
-    trial.wait(lambda: child.sample() >= 0 and child.has_finished(), arguments[0], tick=0.005)
+    trial.wait(child.has_finished, arguments[0], tick=0.005)
     return perf_counter() - start, child
 
 

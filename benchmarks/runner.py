@@ -131,9 +131,9 @@ class Runner:
         try:
             record["count"], record["figures"] = self._measure(cell, broker)
             line = describe(record["figures"])
-        except Failed as error:
-            record["error"] = str(error)
-            line = "\n".join([f"FAILED: {error}", *getattr(error, "__notes__", [])])
+        except Exception as error:
+            record["error"] = str(error) if isinstance(error, Failed) else repr(error)
+            line = "\n".join([f"FAILED: {record['error']}", *getattr(error, "__notes__", [])])
         print(f"{cell.name:<38} [{perf_counter() - start:4.1f} s] {line}", file=sys.stderr)
         self._results["runs"].append(record)
         if self.output:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from benchmarks import measures
 from benchmarks.contenders import BROKERS, SERVERS, Contender, is_peer
@@ -37,16 +38,18 @@ class Scenario:
         return contender.name in self.ours
 
 
-def compared(name: str, title: str, measure: Callable[[Trial], Figures], job: Job, **more):
+def compared(
+    name: str, title: str, measure: Callable[[Trial], Figures], job: Job, **more: Any
+) -> Scenario:
     return Scenario(name, HEADLINE, title, measure, job, **{"brokers": SERVERS} | more)
 
 
-def drained(name: str, group: str, title: str, job: Job, **more):
+def drained(name: str, group: str, title: str, job: Job, **more: Any) -> Scenario:
     return Scenario(name, group, title, measures.drain, job, **more)
 
 
 TENFOLD = {"100k": 100_000, "1m": 1_000_000}
-PUBLISHING = 1.0  # seconds
+PUBLISHING = 0.75  # seconds
 
 SCENARIOS = [
     compared(

@@ -19,11 +19,11 @@ Figures = dict[str, float]
 WORKERKIT_APP = "benchmarks.contenders.workerkit:app"
 MB = 1e6
 TICK = 0.02
+NOTHING = Counts()
 
 
 class Trial:
-    # Seconds for any one step, and seconds without progress in a drain or on the broker.
-    limit = 600.0
+    # Seconds without progress, in a drain or on the broker, before a run fails.
     patience = 30.0
 
     def __init__(self, job: Job, broker: Broker, python: str) -> None:
@@ -71,10 +71,14 @@ class Trial:
         adapter = CONTENDERS[self.job.contender].adapter
         return self.start("benchmarks.agent", adapter, role, **changes)
 
-    def wait(self, condition: Callable[[], object], what: str, tick: float = TICK) -> None:
-        deadline = perf_counter() + self.limit
+    def wait(
+        self, condition: Callable[[], object], what: str, *, tick: float = TICK, limit: float = 600
+    ) -> None:
+        """Wait, noting the children's memory. Fails as soon as one of them does."""
+        deadline = perf_counter() + limit
         while not condition():
             for child in self._children:
+                child.sample()
                 child.has_finished()
             if perf_counter() > deadline:
                 raise Failed(f"gave up waiting for {what}")
@@ -87,7 +91,8 @@ class Trial:
     def answer(self, child: Child) -> Figures:
         """Wait for what a publishing agent measured."""
         path = self.folder / "answer.json"
-        self.wait(lambda: child.sample() and path.exists() and path.read_text(), "the publisher")
+        limit = self.job.seconds + 60
+        self.wait(lambda: path.exists() and path.read_text(), "the publisher", limit=limit)
         self.stop(child)
         return json.loads(path.read_text())
 
@@ -97,12 +102,12 @@ class Trial:
         if self.broker.restore(job):
             self.expect(Counts(job.count))
             return
-        is_first = not self._children
         filled = self.folder / "filled"
         filled.unlink(missing_ok=True)
         filler = self.agent("fill", confirm=False, **changes)
         self.wait(filled.exists, "the fill")
-        if is_first and not CONTENDERS[job.contender].is_workerkit:
+        # A peer's fill is unconfirmed, and slow enough to be worth keeping.
+        if not CONTENDERS[job.contender].is_workerkit:
             self.expect(Counts(job.count))
             self.broker.remember(job)
         self.stop(filler)
@@ -122,13 +127,10 @@ class Trial:
 
     def watch(self, ledger: Ledger, worker: Child) -> Figures:
         """Follow a worker until every message is handled; return its memory and CPU figures."""
-        deadline = perf_counter() + max(self.patience, Trial.patience)
-        self.wait(
-            lambda: ledger.began[0] or ledger.handled() or perf_counter() > deadline,
-            "the worker",
-            tick=TICK / 2,
-        )
+        started = "the first handler call"
+        self.wait(lambda: ledger.began[0] or ledger.handled(), started, tick=TICK / 2, limit=60)
         worker.find_children()
+        worker.peak_memory = 0
         cpu_before, handled_before = worker.sample(), ledger.handled()
         handled, deadline = handled_before, perf_counter() + self.patience
         while not ledger.is_complete():
@@ -144,7 +146,7 @@ class Trial:
             figures["cpu"] = cpu / remaining * 1e6
         return figures
 
-    def check_settled(self, workers: list[Child], left: Counts) -> None:
+    def check_settled(self, workers: list[Child], left: Counts = NOTHING) -> None:
         """Kill the workers, which so get no chance to tidy up; fail unless just `left` remains."""
         if self.broker.shows_unsettled:
             self.expect(left)
@@ -162,7 +164,7 @@ class Trial:
             time.sleep(0.2)
             before, used = used, sum(worker.sample() for worker in workers)
 
-    def drain(self, left: Counts = Counts(), **changes: Any) -> Figures:  # noqa: B008
+    def drain(self, left: Counts = NOTHING, **changes: Any) -> Figures:
         """Start a worker on a filled queue. Time runs from its first handler call to its last."""
         job = replace(self.job, **changes)
         ledger = Ledger.create(job)
