@@ -31,11 +31,12 @@ def _run() -> int:
     from workerkit.cli.commands import commands
 
     try:
-        return commands(sys.argv[1:] or ["--help"], "workerkit", standalone_mode=False) or 0
+        return commands(prog_name="workerkit", standalone_mode=False) or 0
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
         command = context.command_path if context else "workerkit"
-        note(f"error: {error.format_message()}\nSee '{command} --help'.")
+        text = error.format_message()  # the help itself, if a command is missing
+        note(text if text.startswith("Usage:") else f"error: {text}\nSee '{command} --help'.")
         return REFUSED
     except typer.Abort:
         return 128 + signal.SIGINT

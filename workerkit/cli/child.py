@@ -55,7 +55,7 @@ class _Liaison:
 
     def report(self, report: Report) -> None:
         if isinstance(report, Checked):
-            self._stuck_timeout = 60.0
+            self._stuck_timeout = report.settings.stuck_timeout
         elif isinstance(report, Pulse):
             self._loop_turned()
             if not self._pulse_wanted:

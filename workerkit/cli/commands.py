@@ -1,5 +1,6 @@
 """Every command's arguments and help. Each imports its work when run, so that help is quick."""
 
+import json
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -7,16 +8,28 @@ from typing import Annotated
 import typer
 from typer import Argument, BadParameter, Option
 
-from workerkit.cli.options import App, Config, Queue, Url, duration, examples, group
+from workerkit.cli.dead_commands import dead
+from workerkit.cli.options import (
+    App,
+    Config,
+    Json,
+    Queue,
+    Url,
+    duration,
+    examples,
+    group,
+    queue_name,
+)
 from workerkit.cli.output import say
 from workerkit.cli.target import Target
 from workerkit.client.encoding import PublishOptions
+from workerkit.config import json_schema
 
 commands = group()
 
 AppArgument = Annotated[
     str | None,
-    Argument(metavar="[APP]", help="MODULE[:NAME] or FILE.py; `app` in the settings if left out."),
+    Argument(metavar="APP", help="MODULE[:NAME] or FILE.py; `app` in the settings if left out."),
 ]
 
 
@@ -122,7 +135,7 @@ def run(
 def send(
     queue: Queue,
     body: Annotated[
-        str | None, Argument(metavar="[BODY]", help="One message; - reads lines from stdin.")
+        str | None, Argument(metavar="BODY", help="One message; - reads lines from stdin.")
     ] = None,
     file: Annotated[
         Path | None, Option(metavar="PATH", help="JSON Lines, a message a line; - is stdin.")
@@ -153,3 +166,68 @@ def send(
         send_lines(loaded, queue, file or Path("-"), options)
     else:
         send_one(loaded, queue, body, options)
+
+
+@commands.command(
+    epilog=examples(
+        "workerkit check shop.worker:app",
+        "workerkit check --topology",
+        "workerkit check --schema > workerkit.schema.json",
+    )
+)
+def check(
+    app: AppArgument = None,
+    config: Config = None,
+    url: Url = None,
+    queue: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Show only this queue; can be repeated.")
+    ] = None,
+    topology: Annotated[
+        bool, Option("--topology", help="Print what to make and grant on the broker.")
+    ] = False,
+    schema: Annotated[
+        bool, Option("--schema", help="Print the settings file's JSON Schema.")
+    ] = False,
+) -> None:
+    """Check an app and its settings, without a broker.
+
+    Prints each setting with where it came from, the rules in order, and when retries run.
+    """
+    from workerkit.cli.check import show_plan, show_topology
+
+    if schema:
+        print(json.dumps(json_schema(), indent=2))
+        return
+    loaded = Target(app, config, url).load_runnable()
+    (show_topology if topology else show_plan)(loaded, loaded.check(queue or ()))
+
+
+@commands.command(
+    epilog=examples(
+        "workerkit status", "workerkit status orders --watch", "workerkit status --json"
+    )
+)
+def status(
+    queues: Annotated[
+        list[str] | None,
+        Argument(
+            parser=queue_name, metavar="QUEUE...", help="The app's and settings' if left out."
+        ),
+    ] = None,
+    watch: Annotated[bool, Option("--watch", help="Keep looking; add rates and trends.")] = False,
+    interval: Annotated[float | None, duration("Between looks; 1s if left out.")] = None,
+    as_json: Json = False,
+    app: App = None,
+    config: Config = None,
+    url: Url = None,
+) -> None:
+    """Count ready, delayed, held and dead messages."""
+    from workerkit.cli.status import show_status
+
+    if interval is not None and (not watch or interval < 0.01):
+        raise BadParameter("it needs --watch, and at least 10ms", param_hint="'--interval'")
+    every = (interval or 1.0) if watch else None
+    show_status(Target(app, config, url).load_shared(), queues or (), as_json=as_json, every=every)
+
+
+commands.add_typer(dead, name="dead")

@@ -31,15 +31,19 @@ class InProcess:
         self._stuck_timeout = 0.0
 
     def run(self) -> int:
-        on_stop_signals(self._process.stop, exit_now)
+        on_stop_signals(self._stop, exit_now)
         for number in signals_named("SIGHUP"):
             signal.signal(number, lambda *_: log.warning("SIGHUP ignored: there is no supervisor"))
         return self._process.run()
 
+    def _stop(self) -> None:
+        log.info("stopping; a second signal stops at once")
+        self._process.stop()
+
     def _hear(self, report: Report) -> None:
         match report:
             case Checked(settings, summary):
-                self._stuck_timeout = 60.0
+                self._stuck_timeout = settings.stuck_timeout
                 if settings.health:
                     HealthServer(settings.health, live=self._why_not_live, ready=self._why_unready)
                 for line in summary:

@@ -61,6 +61,7 @@ class Finished(NamedTuple):
 
 class Failed(NamedTuple):
     explanation: str
+    at_start: bool  # before every subscription had attached
 
 
 Report = Checked | Pulse | Leaving | Finished | Failed

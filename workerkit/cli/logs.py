@@ -7,7 +7,7 @@ import threading
 from datetime import UTC, datetime
 from typing import Any
 
-from workerkit.cli.output import safe, without_passwords
+from workerkit.cli.output import plain, safe
 from workerkit.policy import format_traceback
 from workerkit.runtime.call import current_call
 
@@ -50,7 +50,7 @@ class JsonFormatter(logging.Formatter):
         fields |= {key: value for key, value in extras.items() if key not in fields}
         if traceback := _traceback(record):
             fields["traceback"] = traceback
-        return json.dumps(_plain(fields))
+        return json.dumps(plain(fields))
 
 
 def _running_message() -> dict[str, Any]:
@@ -68,20 +68,6 @@ def _traceback(record: logging.LogRecord) -> str:
     error = record.exc_info and record.exc_info[1]
     parts = [format_traceback(error).rstrip() if error else "", record.stack_info]
     return "\n".join(filter(None, parts))
-
-
-def _plain(value: object, depth: int = 0) -> object:
-    """Whatever was given as `extra`, as what JSON can hold."""
-    match value:
-        case None | int():
-            return value
-        case float() if value - value == 0:  # finite
-            return value
-        case dict() if depth < 5:
-            return {str(key): _plain(item, depth + 1) for key, item in value.items()}
-        case list() | tuple() if depth < 5:
-            return [_plain(item, depth + 1) for item in value]
-    return without_passwords(str(value))
 
 
 def _log_thread_failure(failure: threading.ExceptHookArgs) -> None:

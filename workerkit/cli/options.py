@@ -18,6 +18,7 @@ def group(**options: Any) -> Typer:
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
         add_completion=False,
+        no_args_is_help=True,
         context_settings={"help_option_names": ["-h", "--help"]},
         **options,
     )

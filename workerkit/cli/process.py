@@ -27,8 +27,8 @@ from workerkit.cli.launch import (
     Report,
 )
 from workerkit.cli.output import FAILED, REFUSED, counted, explain
-from workerkit.cli.target import require_shared, uses_default_url
-from workerkit.errors import BrokerError, WorkerkitError
+from workerkit.cli.target import uses_default_url
+from workerkit.errors import BrokerError, HandlerStuck, WorkerkitError
 from workerkit.events import Event
 from workerkit.runtime.loops import new_event_loop
 from workerkit.runtime.plan import Plan
@@ -66,9 +66,10 @@ class WorkerProcess:
                 problem = explain(error)
                 if not isinstance(error, WorkerkitError):
                     problem = f"the app failed:\n{problem}"
-                self._report(Failed(problem))
+                at_start = not (self._has_started or isinstance(error, HandlerStuck))
+                self._report(Failed(problem, at_start))
                 self._limit_exit(0)
-                return FAILED if self._attached else REFUSED
+                return REFUSED if at_start else FAILED
             if not self._stop_asked:
                 self._report(Finished())
             self._limit_exit(0)
@@ -83,11 +84,14 @@ class WorkerProcess:
             self._worker.stop()
             self._limit_exit(self._worker.plan.settings.worker.shutdown_timeout)
 
+    @property
+    def _has_started(self) -> bool:
+        worker = self._worker
+        return worker is not None and all(s.link.created for s in worker.subscriptions.values())
+
     def _load(self) -> App[Any]:
-        app = self._launch.target.load(needs_handlers=True)
+        app = self._launch.target.load_runnable()
         log.disabled = False  # by `logging.config`, which silences the loggers that exist
-        if app.settings.worker.processes > 1:
-            require_shared(app, "several processes would each have queues of their own")
         app.on_create(self._on_attached)
         self._worker = app.worker(self._launch.queues)
         plan = self._worker.plan

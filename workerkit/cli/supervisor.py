@@ -179,7 +179,7 @@ class Supervisor:
             self._hear(generation, slot, child, report)
             if slot.child is not child:
                 return
-        limit = 60.0
+        limit = generation.settings.stuck_timeout
         if status is not None:
             self._replace(generation, slot, child, status)
         elif child.silent_for > limit:
@@ -199,10 +199,10 @@ class Supervisor:
             case Finished():
                 log.info("the app called stop(); stopping")
                 self._stop()
-            case Failed(explanation) if generation.proven or child.pulse:
-                child.failure = explanation
-            case Failed(explanation):
+            case Failed(explanation, at_start=True) if not generation.proven:
                 self._refuse(generation, explanation)
+            case Failed(explanation):
+                child.failure = explanation
 
     def _replace(self, generation: Generation, slot: Slot, child: Child, status: int) -> None:
         fate = f"process {child.pid} {describe_exit(status)}"
@@ -220,7 +220,7 @@ class Supervisor:
     def _look_at_draining(self, child: Child) -> None:
         status = child.status
         for report in child.reports():
-            if isinstance(report, Failed) and child.pulse:
+            if isinstance(report, Failed) and not report.at_start:
                 log.error("process %s: %s", child.pid, report.explanation)
         if status is not None:
             self._draining.remove(child)
@@ -298,7 +298,7 @@ class Supervisor:
     def _why_not_live(self) -> str | None:
         serving = self._serving
         for child in serving.children:
-            if child.silent_for > 60.0 / 2:
+            if child.silent_for > serving.settings.stuck_timeout / 2:
                 return f"process {child.pid} is stuck"
         return None
 

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
@@ -28,7 +29,24 @@ class Target:
     url: str | None = field(default=None, repr=False)
     worker: Mapping[str, Any] = field(default_factory=dict)
 
-    def load(self, *, needs_handlers: bool = False) -> App[Any]:
+    def load_runnable(self) -> App[Any]:
+        """For `run` and `check`, which must refuse the same things."""
+        app = self._load(needs_handlers=True)
+        if not app.deployment.new_backend().shared and app.settings.worker.processes > 1:
+            raise _not_shared(app, "each of several processes would have queues of its own")
+        return app
+
+    def load_shared(self) -> App[Any]:
+        """For the commands that look at what other processes wrote, or write for them."""
+        with redirect_stdout(sys.stderr):  # what the app prints on import would spoil `--json`
+            app = self._load()
+        if not app.deployment.new_backend().shared:
+            raise _not_shared(app, "this command would see none of the workers' queues")
+        if uses_default_url(app):
+            note(f"no url is set, so using {app.settings.broker}")
+        return app
+
+    def _load(self, *, needs_handlers: bool = False) -> App[Any]:
         """The app that is named here or in the settings, else an empty one. Raises ConfigError."""
         name, folder = self.app, Path.cwd()
         if name is None:
@@ -44,14 +62,6 @@ class Target:
             if file and empty.deployment.loaded.origin("app") == str(file):
                 folder = file.parent
         return self._configure(_find_app(name, folder))
-
-    def load_shared(self) -> App[Any]:
-        """For the commands that look at what other processes wrote, or write for them."""
-        app = self.load()
-        require_shared(app, "this command would see none of the workers' queues")
-        if uses_default_url(app):
-            note(f"no url is set, so using {app.settings.broker}")
-        return app
 
     def _configure(self, app: App[Any]) -> App[Any]:
         given = {"url": self.url, "worker": self.worker or None}
@@ -70,12 +80,9 @@ def uses_default_url(app: App[Any]) -> bool:
     return app.deployment.loaded.origin("url") == "default"
 
 
-def require_shared(app: App[Any], consequence: str) -> None:
-    if not app.deployment.new_backend().shared:
-        raise ConfigError(
-            f"{app.settings.scheme}:// lives in one process, so {consequence}; "
-            f"use {DEFAULT_URL} or a broker"
-        )
+def _not_shared(app: App[Any], consequence: str) -> ConfigError:
+    problem = f"{app.settings.scheme}:// lives in one process, so {consequence}"
+    return ConfigError(f"{problem}; use {DEFAULT_URL} or a broker")
 
 
 def _find_app(name: str, folder: Path) -> App[Any]:

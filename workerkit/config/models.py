@@ -69,6 +69,8 @@ class WorkerSettings(Table):
     """Replace a process whose resident memory passes this."""
     max_messages: Count | None = None
     """Replace a process once it has settled this many messages."""
+    stuck_timeout: Annotated[Seconds, Field(ge=1)] = 60.0
+    """Replace a process whose event loop is blocked this long; `/livez` fails at half of it."""
 
     @property
     def health_address(self) -> tuple[str, int] | None:
