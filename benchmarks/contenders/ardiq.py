@@ -10,7 +10,13 @@ from benchmarks.workload import PREFETCH, QUEUE, RETRY_DELAY, Job, Publisher, va
 
 def build(job: Job) -> Ardiq:
     return Ardiq(
-        job.url, QUEUE, concurrency=job.concurrency or 500, prefetch=PREFETCH, result_ttl_ms=0
+        job.url,
+        QUEUE,
+        concurrency=job.concurrency or 500,
+        prefetch=PREFETCH,
+        result_ttl_ms=0,
+        # It looks for due retries only between reads.
+        poll_block_ms=20 if job.fails_once else 500,
     )
 
 
