@@ -126,5 +126,5 @@ def _screen(*, redraw: bool) -> Iterator[Callable[[str], None]]:
     if not (redraw and console.is_interactive and sys.stdout.isatty()):
         yield lambda text: print(text, end="\n\n" if redraw else "\n", flush=True)
         return
-    with Live(console=console, auto_refresh=False) as live:
+    with Live(console=console, auto_refresh=False, redirect_stdout=False) as live:
         yield lambda text: live.update(Text(text, no_wrap=True), refresh=True)
