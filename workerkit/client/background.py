@@ -13,13 +13,13 @@ from workerkit.client.encoding import Publication
 from workerkit.client.publishing import Publisher
 from workerkit.runtime.loops import new_event_loop
 
-# Held to start or stop a loop and to hand it work, and by a thread that is forking.
-_lock = threading.Lock()
+_lock = threading.Lock()  # held to start a loop and to hand it work
 _running: "set[_LoopThread]" = set()
+_inherited: "list[_LoopThread]" = []
 
 
 class BackgroundPublisher:
-    """Starts its thread when first used, and ends it when dropped or before a fork."""
+    """Starts its thread when first used in each process, and ends it when dropped."""
 
     def __init__(self, new_backend: Callable[[], Backend]) -> None:
         self._new_backend = new_backend
@@ -43,10 +43,9 @@ class _LoopThread:
         self._publishes: set[asyncio.Task[list[str]]] = set()
         started: SimpleQueue[BaseException | None] = SimpleQueue()
         # A daemon: every publish is waited for by its caller, so exit has nothing to wait for.
-        self.thread = threading.Thread(
+        threading.Thread(
             target=self._run, args=(backend, started), name="workerkit publisher", daemon=True
-        )
-        self.thread.start()
+        ).start()
         if error := started.get():
             raise error
         _running.add(self)
@@ -63,9 +62,9 @@ class _LoopThread:
         self._loop.call_soon_threadsafe(start)
 
     def stop(self) -> None:
-        _running.discard(self)
-        with suppress(RuntimeError):  # stopped already
-            self._loop.call_soon_threadsafe(self._stopping.set)
+        if self in _running:
+            with suppress(RuntimeError):  # it has just ended by itself
+                self._loop.call_soon_threadsafe(self._stopping.set)
 
     def _run(self, backend: Backend, started: SimpleQueue[BaseException | None]) -> None:
         async def serve() -> None:
@@ -83,15 +82,16 @@ class _LoopThread:
             _running.discard(self)
 
 
-def _stop_all_before_fork() -> None:
-    """A child must inherit no socket, and above all no open SQLite file, whose locks it lacks."""
-    _lock.acquire()
-    for loop_thread in list(_running):
-        loop_thread.stop()
-        loop_thread.thread.join()
+def _start_afresh_in_child() -> None:
+    """The parent's loops are kept but never touched: closing one would deafen the parent's own.
+
+    Nothing is stopped before the fork, which would have to wait for a broker that may be down.
+    """
+    global _lock
+    _lock = threading.Lock()
+    _inherited.extend(_running)
+    _running.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_stop_all_before_fork, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+    os.register_at_fork(after_in_child=_start_afresh_in_child)
