@@ -126,6 +126,13 @@ class QueueTelemetry:
 
     @contextmanager
     def _process(self, call: Call) -> Iterator[None]:
+        token = context.attach(self._begin_span(call))
+        try:
+            yield
+        finally:
+            context.detach(token)
+
+    def _begin_span(self, call: Call) -> context.Context:
         attributes = self._of("process")
         if len(call.messages) == 1:
             message = call.messages[0]
@@ -139,14 +146,15 @@ class QueueTelemetry:
         call.span = _instruments().tracer.start_span(
             f"process {self._queue}", parent, SpanKind.CONSUMER, attributes, links
         )
-        token = context.attach(trace.set_span_in_context(call.span, parent))
-        try:
-            yield
-        finally:
-            context.detach(token)
+        return trace.set_span_in_context(call.span, parent)
 
     def processed(self, call: Call, verdicts: Sequence[Verdict]) -> None:
         error = call.result if isinstance(call.result, BaseException) else None
+        if call.undecodable and not call.decoded:
+            # No handler ran, but the publisher's trace should still show where it ended.
+            error = next(iter(call.undecodable.values()))
+            if self.tracing:
+                self._begin_span(call)
         if self.measuring:
             attributes = self._of("process")
             if error is not None:
