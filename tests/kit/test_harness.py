@@ -5,6 +5,8 @@ import threading
 from contextlib import asynccontextmanager
 
 import pytest
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
 
 from workerkit import ConfigError, Discard, Handlers, Message, Retry, Stats, WorkerkitError
 from workerkit.testing import NeverAtRest, harness
@@ -71,6 +73,28 @@ def test_an_app_that_only_publishes_needs_no_handler(app):
         kit.drain()
         kit.advance(1)
     assert [(each.queue, each.body) for each in kit.published] == [("mail", b"hello")]
+
+
+def test_a_web_test_client_publishes_into_the_harness(app):
+    seen = []
+    app.handler("orders")(lambda order: seen.append(order))
+
+    @asynccontextmanager
+    async def connected(_):
+        async with app:
+            yield
+
+    api = FastAPI(lifespan=connected)
+
+    @api.post("/orders")
+    async def place():
+        return await app.publish("orders", 7)
+
+    with harness(app) as kit, TestClient(api) as client:
+        id = client.post("/orders").json()
+        assert ([each.id for each in kit.published], seen) == ([id], [])
+        kit.drain()
+    assert seen == [7]
 
 
 async def test_an_exchange_is_recorded_and_shown_to_the_handler(app):

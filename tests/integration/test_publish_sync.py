@@ -1,0 +1,187 @@
+"""`publish_sync` among threads, forks, restarts and exits."""
+
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+
+import anyio
+import httpx
+import pytest
+
+from tests.brokers import free_port
+from tests.brokers.rabbitmq import RabbitMQServer
+from tests.brokers.redis import RedisServer
+from tests.integration.programs import python, running
+from tests.support import take
+from workerkit import App, PublishError
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+
+PRELUDE = """
+import os, sys, threading
+from workerkit import App
+app, queue = App(), os.environ["QUEUE"]
+"""
+
+
+def everything_in(url, queue, count):
+    """The payloads of a queue that must hold exactly `count` messages."""
+
+    async def read():
+        async with App(url=url) as app:
+            messages = await take(app, queue, count)
+            assert await app.queue(queue).poll(timeout=0.05) == []
+        return [json.loads(message.body) for message in messages]
+
+    return anyio.run(read)
+
+
+def test_from_32_threads(broker, queue):
+    app, start = App(url=broker.url), Barrier(32)
+
+    def publish(thread):
+        start.wait()  # they race to start the publisher, too
+        ids = [app.publish_sync(queue, [thread, number]) for number in range(20)]
+        return ids + app.publish_many_sync(queue, [[thread, number] for number in range(20, 30)])
+
+    with ThreadPoolExecutor(32) as threads:
+        ids = {id for some in threads.map(publish, range(32)) for id in some}
+    assert len(ids) == 960
+    payloads = everything_in(broker.url, queue, 960)
+    for thread in range(32):
+        assert [number for sender, number in payloads if sender == thread] == list(range(30))
+
+
+async def test_inside_a_running_event_loop(broker, queue):
+    async with App(url=broker.url) as app:
+        id = app.publish_sync(queue, 1)
+        assert [message.id for message in await take(app, queue, 1)] == [id]
+
+
+WSGI = """
+app.publish_sync(queue, "preloaded".split())
+
+def application(environ, start_response):
+    app.publish_sync(queue, [environ["QUERY_STRING"]])
+    start_response("200 OK", [])
+    return [str(os.getpid()).encode()]
+"""
+
+
+@needs_fork
+def test_under_gunicorn_with_preload(durable_broker, queue, tmp_path):
+    (tmp_path / "wsgi.py").write_text(PRELUDE + WSGI)
+    port = free_port()
+    gunicorn = "-m", "gunicorn", "wsgi", "--bind", f"127.0.0.1:{port}", "--no-control-socket"
+    # Workers are replaced as they go, so the parent forks while its children publish.
+    options = "--preload", "--workers", 3, "--max-requests", 10
+    with (
+        running(
+            tmp_path, *gunicorn, *options, WORKERKIT_URL=durable_broker.url, QUEUE=queue
+        ) as server,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client,
+        ThreadPoolExecutor(6) as threads,
+    ):
+        server.listens(port)
+        answers = threads.map(lambda number: client.get(f"/?{number}"), range(60))
+        assert len({answer.raise_for_status().text for answer in answers}) >= 6
+        assert "Traceback" not in server.output
+    received = [word for [word] in everything_in(durable_broker.url, queue, 61)]
+    assert sorted(received) == sorted(["preloaded", *map(str, range(60))])
+
+
+FORKS = """
+stop, counts = threading.Event(), [0] * 4
+
+def chatter(thread):
+    while not stop.is_set() and counts[thread] < 500:
+        app.publish_sync(queue, ["parent", thread, counts[thread]])
+        counts[thread] += 1
+
+app.publish_sync(queue, ["first"])
+threads = [threading.Thread(target=chatter, args=[number]) for number in range(4)]
+for thread in threads:
+    thread.start()
+for child in range(8):
+    if (pid := os.fork()) == 0:
+        if child % 2:
+            app.publish_sync(queue, ["child", child])
+        # Neither dropping the app nor a full exit may touch what the parent is using.
+        del app
+        import gc; gc.collect()
+        sys.exit()
+    assert os.waitpid(pid, 0)[1] == 0
+stop.set()
+for thread in threads:
+    thread.join()
+app.publish_sync(queue, ["last"])
+print(sum(counts))
+"""
+
+
+@needs_fork
+@pytest.mark.parametrize("loop", ["uvloop", "asyncio"])
+def test_forks_in_the_middle_of_publishes(durable_broker, queue, tmp_path, loop):
+    if loop == "asyncio":
+        (tmp_path / "uvloop.py").write_text("raise ImportError")
+    quiet = "-W", "ignore:This process:DeprecationWarning"
+    # A name, because looking one up takes threads that a fork does not copy.
+    url = durable_broker.url.replace("127.0.0.1", "localhost")
+    count = int(python(tmp_path, *quiet, "-c", PRELUDE + FORKS, WORKERKIT_URL=url, QUEUE=queue))
+    payloads = everything_in(url, queue, count + 6)
+    assert len(set(map(tuple, payloads))) == count + 6
+    assert [each[1] for each in payloads if each[0] == "child"] == [1, 3, 5, 7]
+
+
+STUCK = """
+import socket
+silent = socket.create_server(("127.0.0.1", 0))
+app = App(url=f"redis://127.0.0.1:{silent.getsockname()[1]}")
+threading.Thread(target=lambda: app.publish_sync(queue, 1, timeout="1h"), daemon=True).start()
+connection = silent.accept()
+if hasattr(os, "fork"):
+    if (pid := os.fork()) == 0:
+        sys.exit()
+    assert os.waitpid(pid, 0)[1] == 0
+"""
+
+
+def test_a_publish_that_is_stuck_holds_up_neither_a_fork_nor_the_exit(tmp_path):
+    python(tmp_path, "-c", PRELUDE + STUCK, QUEUE="orders")
+
+
+EXIT = """
+import atexit
+atexit.register(lambda: print(len([t for t in threading.enumerate() if not t.daemon])))
+atexit.register(app.publish_sync, queue, 2)
+app.publish_sync(queue, 1)
+"""
+
+
+def test_exit_is_silent_and_an_exit_handler_can_still_publish(durable_broker, queue, tmp_path):
+    url = durable_broker.url
+    output = python(tmp_path, "-X", "dev", "-c", PRELUDE + EXIT, WORKERKIT_URL=url, QUEUE=queue)
+    assert output == "1\n"
+    assert everything_in(url, queue, 2) == [1, 2]
+
+
+@pytest.mark.parametrize("kind", ["redis", "rabbitmq"])
+def test_through_a_broker_restart(kind, queue, tmp_path):
+    durable = "--appendonly", "yes", "--appendfsync", "always"
+    server = RedisServer(tmp_path, *durable) if kind == "redis" else RabbitMQServer(tmp_path)
+    with server, ThreadPoolExecutor(4) as threads:
+        app = App(url=server.url)
+        app.publish_sync(queue, 0)
+        if kind == "rabbitmq":
+            server.ctl("stop_app")  # killed just after making a quorum queue, it forgets the queue
+        server.kill()
+        waiting = [threads.submit(app.publish_sync, queue, n, timeout=90) for n in (1, 2, 3, 4)]
+        with pytest.raises(PublishError, match="did not confirm within 200ms"):
+            app.publish_sync("elsewhere", 0, timeout=0.2)
+        assert not any(each.done() for each in waiting)
+        server.start()
+        for each in waiting:
+            each.result()
+        app.publish_sync(queue, 5)
+        assert sorted(everything_in(server.url, queue, 6)) == [0, 1, 2, 3, 4, 5]
