@@ -69,19 +69,25 @@ def run(site, folder, queue, *, messages, faults, seed, kinds=(), workers=3, say
         for index, kind in enumerate(schedule(site.name, faults, random.Random(seed), kinds)):
             quota = messages * (index + 1) // faults
             stage.feed(quota, rate, _TRICKLE)
-            blows.append(_strike(stage, kind, random.Random(f"{seed}/{index}")))
+            chance = random.Random(f"{seed}/{index}")
+            blows.append(_strike(stage, kind, messages // faults // 3, chance))
             stage.wait(lambda: stage.fed >= quota, "work to resume")  # noqa: B023
             say(f"{time.monotonic() - began:5.0f} s {stage.checker.confirmed:9,}  {blows[-1]}")
-        stage.feed(messages, rate)
+        stage.feed(messages, rate if faults else messages)
         result = stage.conclude()
     totals = [blow.errors for blow in blows] + [stage.errors]
     blows = [blow._replace(errors=totals[i + 1] - totals[i]) for i, blow in enumerate(blows)]
     return Report(f"{site.name}, seed {seed}", time.monotonic() - began, blows, result)
 
 
-def _strike(stage, kind, chance):
-    time.sleep(chance.uniform(0.1, 0.5))
+def _strike(stage, kind, burst, chance):
+    """In the middle of a burst, when sends, takes and settlements are all under way."""
+    time.sleep(chance.uniform(0.1, 0.3))
     preference, runs = chance.sample(stage.workers, len(stage.workers)), stage.checker.runs
+    stage.wait(lambda: stage.checker.runs > runs, "work to resume")
+    stage.burst(burst)
+    time.sleep(chance.uniform(0.04, 0.12))
+    runs = stage.checker.runs
 
     def busy_worker():
         if stage.checker.runs > runs:

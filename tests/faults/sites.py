@@ -127,7 +127,7 @@ class RabbitMQSite(_ServerSite):
             length(rabbit_amqp_session:list_local())])."""
 
     def __init__(self, folder):
-        self.server = RabbitMQServer(folder)
+        self.server = RabbitMQServer(folder, config="heartbeat = 10")  # ends half-open links
 
     def restart(self):
         self.server.restart()

@@ -3,6 +3,8 @@
 import asyncio
 import threading
 import time
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -73,6 +75,7 @@ class Stage:
         self.fed = 0
         self._quota = 0
         self._trickle = 0.0
+        self._bursts = deque()
         self._closing = threading.Event()
         self._failure = None
         self._reading = threading.Lock()
@@ -116,6 +119,10 @@ class Stage:
         """Have messages published at `rate` until there are `quota` in all, then at `trickle`."""
         self._quota, self.rate, self._trickle = quota, rate, trickle
 
+    def burst(self, count):
+        """Have this many of the quota published at once."""
+        self._bursts.append(count)
+
     @property
     def errors(self):
         """How often a worker or the publisher has been told of an error."""
@@ -138,6 +145,7 @@ class Stage:
                 elapsed, last = time.monotonic() - last, time.monotonic()
                 if self.fed - self.checker.confirmed + self.checker.unfinished > _BACKLOG:
                     continue
+                owed += self._bursts.popleft() if self._bursts else 0
                 if self.fed < self._quota:
                     owed = min(owed + self.rate * elapsed, self._quota - self.fed)
                 else:
@@ -176,8 +184,8 @@ class Stage:
     def conclude(self, patience=60):
         """Let the work finish, shut the workers down, and check everything."""
         self.drain(patience)
-        for worker in self.workers:
-            worker.process.stop()
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(Process.stop, [worker.process for worker in self.workers]))
         self._read_journals()
         checker, letters = self.checker, asyncio.run(self._dead_letters())
         dead = len({number for number, *_ in letters})

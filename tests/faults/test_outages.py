@@ -17,7 +17,7 @@ def watch(app, queue):
     app.on_quality(queue)(lambda event: steps.append(event.quality))
     app.on_error(queue)(lambda event: steps.append(event.kind))
     app.on_destroy(queue)(lambda event: steps.append(DESTROY))
-    app.handler(queue)(lambda payload: steps.append(MESSAGE))
+    app.handler(queue, decode=bytes)(lambda body: steps.append(MESSAGE))
     return steps
 
 
