@@ -8,12 +8,13 @@ from threading import Barrier
 import anyio
 import httpx
 import pytest
+import trustme
 
 from tests.brokers import free_port
 from tests.brokers.rabbitmq import RabbitMQServer
 from tests.brokers.redis import RedisServer
 from tests.integration.programs import python, running
-from tests.support import take
+from tests.support import make_app, take
 from workerkit import App, PublishError
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -23,6 +24,14 @@ import os, sys, threading
 from workerkit import App
 app, queue = App(), os.environ["QUEUE"]
 """
+
+
+@pytest.fixture(params=["uvloop", "asyncio"])
+def url(request, durable_broker, tmp_path):
+    """For a program in `tmp_path`, on each loop. It has a name, which takes a thread to look up."""
+    if request.param == "asyncio":
+        (tmp_path / "uvloop.py").write_text("raise ImportError")
+    return durable_broker.url.replace("127.0.0.1", "localhost")
 
 
 def everything_in(url, queue, count):
@@ -121,13 +130,8 @@ print(sum(counts))
 
 
 @needs_fork
-@pytest.mark.parametrize("loop", ["uvloop", "asyncio"])
-def test_forks_in_the_middle_of_publishes(durable_broker, queue, tmp_path, loop):
-    if loop == "asyncio":
-        (tmp_path / "uvloop.py").write_text("raise ImportError")
+def test_forks_in_the_middle_of_publishes(url, queue, tmp_path):
     quiet = "-W", "ignore:This process:DeprecationWarning"
-    # A name, because looking one up takes threads that a fork does not copy.
-    url = durable_broker.url.replace("127.0.0.1", "localhost")
     count = int(python(tmp_path, *quiet, "-c", PRELUDE + FORKS, WORKERKIT_URL=url, QUEUE=queue))
     payloads = everything_in(url, queue, count + 6)
     assert len(set(map(tuple, payloads))) == count + 6
@@ -154,16 +158,31 @@ def test_a_publish_that_is_stuck_holds_up_neither_a_fork_nor_the_exit(tmp_path):
 EXIT = """
 import atexit
 atexit.register(lambda: print(len([t for t in threading.enumerate() if not t.daemon])))
+atexit.register(App().publish_sync, queue, 3)  # one that has yet to connect
 atexit.register(app.publish_sync, queue, 2)
 app.publish_sync(queue, 1)
 """
 
 
-def test_exit_is_silent_and_an_exit_handler_can_still_publish(durable_broker, queue, tmp_path):
-    url = durable_broker.url
-    output = python(tmp_path, "-X", "dev", "-c", PRELUDE + EXIT, WORKERKIT_URL=url, QUEUE=queue)
+def test_exit_is_silent_and_an_exit_handler_can_still_publish(url, queue, tmp_path):
+    output = python(tmp_path, "-W", "default", "-c", PRELUDE + EXIT, WORKERKIT_URL=url, QUEUE=queue)
     assert output == "1\n"
-    assert everything_in(url, queue, 2) == [1, 2]
+    assert everything_in(url, queue, 3) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("name", ["localhost", "127.0.0.1"])
+def test_tls_checks_the_name_in_the_url(name, queue, tmp_path):
+    authority, key, ca = trustme.CA(), tmp_path / "server.pem", tmp_path / "ca.pem"
+    authority.cert_pem.write_to_path(ca)
+    authority.issue_cert(name).private_key_and_cert_chain_pem.write_to_path(key)
+    options = "--tls-cert-file", key, "--tls-key-file", key, "--tls-auth-clients", "no"
+    with RedisServer(tmp_path, *options, tls=True) as server:
+        app = make_app(f"rediss://localhost:{server.port}", tmp_path, 'tls.ca = "ca.pem"')
+        if name == "localhost":
+            assert app.publish_sync(queue, 1, id="sent") == "sent"
+        else:
+            with pytest.raises(PublishError, match="not valid for 'localhost'"):
+                app.publish_sync(queue, 1)
 
 
 @pytest.mark.parametrize("kind", ["redis", "rabbitmq"])

@@ -2,16 +2,22 @@
 
 import asyncio
 import os
+import socket
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
+from typing import Any
 
 from workerkit.backends import Backend
 from workerkit.client.encoding import Publication
 from workerkit.client.publishing import Publisher
 from workerkit.runtime.loops import new_event_loop
+
+_DIAL_TIMEOUT = 5.0  # for each address of a host
 
 _lock = threading.Lock()  # held to start a loop and to hand it work
 _running: "set[_LoopThread]" = set()
@@ -39,6 +45,7 @@ class _LoopThread:
     def __init__(self, backend: Backend) -> None:
         self._publisher = Publisher(backend)
         self._loop = new_event_loop()
+        self._loop.create_connection = partial(_connect, self._loop.create_connection)  # type: ignore[method-assign]
         self._stopping = asyncio.Event()
         self._publishes: set[asyncio.Task[list[str]]] = set()
         started: SimpleQueue[BaseException | None] = SimpleQueue()
@@ -80,6 +87,37 @@ class _LoopThread:
             started.put(error)
         finally:
             _running.discard(self)
+
+
+async def _connect(
+    connect: Callable[..., Any], factory: Any, host: Any = None, port: Any = None, **options: Any
+) -> Any:
+    """`loop.create_connection`, with the host looked up and dialled in a daemon thread.
+
+    The loops' own thread pools do not suit a guest in someone else's process. Once uvloop's has
+    run, a forked child crashes as it exits; asyncio's refuses work after the main thread has ended.
+    """
+    if host is None:
+        return await connect(factory, **options)
+    dialled: Future[socket.socket] = Future()
+    dialled.set_running_or_notify_cancel()
+
+    def dial() -> None:
+        try:
+            dialled.set_result(socket.create_connection((host, port), _DIAL_TIMEOUT))
+        except Exception as error:
+            dialled.set_exception(error)
+
+    threading.Thread(target=dial, name="workerkit dialler", daemon=True).start()
+    try:
+        connected = await asyncio.wrap_future(dialled)
+    except asyncio.CancelledError:
+        dialled.add_done_callback(lambda late: None if late.exception() else late.result().close())
+        raise
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if options.get("ssl"):
+        options.setdefault("server_hostname", host)
+    return await connect(factory, sock=connected, **options)
 
 
 def _start_afresh_in_child() -> None:
