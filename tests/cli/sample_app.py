@@ -6,7 +6,6 @@ import logging
 import os
 import re
 import signal
-import threading
 import time
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -57,8 +56,6 @@ async def handle(job: dict, message: Message):
             time.sleep(job.get("seconds", 600))
         case "hold the GIL" if first:
             re.fullmatch("(a+)+b", "a" * 80)
-        case "leave a thread":
-            threading.Thread(target=time.sleep, args=[600], daemon=False).start()
         case "grow":
             ballast.append(b"x" * 300 * 2**20)
         case "stop":

@@ -56,7 +56,7 @@ def test_summary_shows_three_causes_and_redrive_moves_one(any_project):
 
 
 @posix_only
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, 9], ids=["SIGINT", "SIGKILL"])
 def test_an_interrupted_redrive_loses_nothing(any_project, number):
     project = any_project
     bury(project, 1500)

@@ -48,10 +48,11 @@ def test_files_as_people_save_them(project, content):
     ("bad", "words"),
     [
         (b'{"a": 1,}', "is not JSON"),
+        (b"[", "opens a JSON array"),
         ('"café"'.encode("cp1252"), "is not UTF-8"),
         (b'"%s"' % (b"x" * 600_000), "is longer than `max_message_size`"),
     ],
-    ids=["syntax", "encoding", "size"],
+    ids=["syntax", "array", "encoding", "size"],
 )
 def test_a_bad_line_stops_it_with_an_exact_count(project, bad, words):
     project.configure("max_message_size = 1000")

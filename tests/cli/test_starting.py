@@ -60,6 +60,12 @@ def test_a_wrong_name_has_no_traceback(project, app, words):
     assert words in message and message.count("\n") == 1
 
 
+def test_an_import_error_hides_the_password_of_the_settings(project):
+    project.configure('password = "hunter2"')
+    project.write("shop.py", "raise OSError('cannot log in with hunter2')")
+    assert "cannot log in with ***" in refusal(project, "shop")
+
+
 def test_a_missing_extra_is_named(project_on):
     project = project_on("redis://127.0.0.1:1")
     project.write(

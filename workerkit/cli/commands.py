@@ -211,7 +211,9 @@ def status(
     queues: Annotated[
         list[str] | None,
         Argument(
-            parser=queue_name, metavar="QUEUE...", help="The app's and settings' if left out."
+            parser=queue_name,
+            metavar="QUEUE",
+            help="By default, all that the app and settings name.",
         ),
     ] = None,
     watch: Annotated[bool, Option("--watch", help="Keep looking; add rates and trends.")] = False,

@@ -12,7 +12,7 @@ from workerkit.cli.output import note
 from workerkit.cli.target import Target
 from workerkit.config.models import WorkerSettings
 
-TICK = 0.05  # between looks at a worker
+TICK = 0.1  # between looks at a worker
 EXIT_GRACE = 10.0  # after `shutdown_timeout`, to hand messages back and leave the lifespan
 _ECHO = 0.05
 

@@ -26,7 +26,7 @@ from workerkit.cli.launch import (
     Pulse,
     Report,
 )
-from workerkit.cli.output import FAILED, REFUSED, counted, explain
+from workerkit.cli.output import FAILED, REFUSED, counted, explain, without_passwords
 from workerkit.cli.target import uses_default_url
 from workerkit.errors import BrokerError, HandlerStuck, WorkerkitError
 from workerkit.events import Event
@@ -63,7 +63,7 @@ class WorkerProcess:
                 app = self._load()
                 runner.run(self._serve(app))
             except (Exception, SystemExit) as error:
-                problem = explain(error)
+                problem = without_passwords(explain(error))  # the supervisor knows none
                 if not isinstance(error, WorkerkitError):
                     problem = f"the app failed:\n{problem}"
                 at_start = not (self._has_started or isinstance(error, HandlerStuck))

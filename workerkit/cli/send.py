@@ -164,6 +164,8 @@ def _json_problem(line: bytes) -> str | None:
             line.decode()
         except UnicodeDecodeError:
             return "is not UTF-8; save the file as UTF-8"
+        if line.strip() == b"[":
+            return "opens a JSON array; `jq -c '.[]'` turns one into a message a line"
         detail = str(error).replace("line 1 column", "column")
         return f"is not JSON ({detail}); each line must be one whole JSON value"
     return None

@@ -153,9 +153,9 @@ class Supervisor:
 
     def _wait_for_news(self) -> None:
         if pipes := [child.pipe for child in self._children if not child.pipe.closed]:
-            wait(pipes, 2 * TICK)
+            wait(pipes, TICK)
         elif self._children or not self._stopping:
-            time.sleep(TICK / 5)
+            time.sleep(TICK / 10)
 
     def _look(self, elapsed: float) -> None:
         for generation in self._generations:

@@ -5,7 +5,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Mapping
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
@@ -61,6 +61,9 @@ class Target:
                 return empty
             if file and empty.deployment.loaded.origin("app") == str(file):
                 folder = file.parent
+        else:
+            with suppress(ConfigError):  # only to learn which passwords an import error must hide
+                self._configure(App())
         return self._configure(_find_app(name, folder))
 
     def _configure(self, app: App[Any]) -> App[Any]:
