@@ -57,6 +57,10 @@ class RabbitMQServer:
         """End the node as a crash would. Its data stays."""
         process, self._process = self._process, None
         _end(process)
+        # The process is a shell script. The VM that it started can take a moment longer to die.
+        ports = self.port, self.tls_port, self._distribution_port
+        if process is not None:
+            wait_until(lambda: not any(map(_listens, ports)), "RabbitMQ to let go of its ports")
 
     def restart(self):
         self.kill()
