@@ -37,6 +37,11 @@ def ready(url, queue):
         return operator.queue_declare(queue, passive=True).method.message_count
 
 
+def version(url):
+    with channel(url) as operator:
+        return operator.connection._impl.server_properties["version"]
+
+
 def rig_for(url, queue, *, cut=None, **queue_settings):
     settings = Settings(url=url, queues={queue: queue_settings})
     return Rig.open(Subject(settings, queue, cut=cut, stats_lag=True))

@@ -1,5 +1,6 @@
 """Queues that someone else made, and queues that change under a worker."""
 
+import time
 import tracemalloc
 from contextlib import aclosing
 
@@ -11,7 +12,7 @@ from tests.support import dead_letters, eventually, make_app, running, take
 from workerkit import BrokerError, ConfigError, Discard, Message, PublishError, Requeue, Retry
 from workerkit.annotations import NO_ANNOTATIONS
 from workerkit.backends import Role, Sweep
-from workerkit.backends.rabbitmq import RabbitMQBackend
+from workerkit.backends.rabbitmq import RabbitMQBackend, declarations
 from workerkit.clock import Clock
 from workerkit.config import Settings
 from workerkit.config.models import MIB
@@ -20,11 +21,11 @@ from workerkit.settlements import Burial, Return
 from workerkit.testing.conformance.rig import DEATH, ids, numbered
 
 
-async def test_retries_and_requeues_do_not_reach_a_delivery_limit(rabbitmq_url, queue):
+async def test_retries_and_requeues_do_not_reach_a_delivery_limit(rabbitmq_url, queue, tmp_path):
     declare(rabbitmq_url, queue, "quorum")
-    app, attempts = make_app(rabbitmq_url), []
-    # Requeues in a row would back off, so retries come between them.
-    outcomes = iter([Requeue(), Retry(0, failed=False)] * 100 + [Retry(0)])
+    app, attempts = make_app(rabbitmq_url, tmp_path, "policies.default.max_attempts = 101"), []
+    # Requeues in a row would back off, so retries come between them. The default limit is 20.
+    outcomes = iter([Requeue(), Retry(0)] * 79 + [Requeue(), Retry(0.001)] * 21)
 
     @app.handler(queue)
     async def handle(body: int, message: Message):
@@ -33,8 +34,8 @@ async def test_retries_and_requeues_do_not_reach_a_delivery_limit(rabbitmq_url, 
 
     async with running(app):
         await app.publish(queue, 1)
-        await eventually(lambda: len(attempts) == 202)
-    assert attempts == [1] * 201 + [2]
+        await eventually(lambda: len(attempts) == 201)
+    assert attempts == [1 + run // 2 for run in range(201)]
 
 
 async def test_restarts_do_not_reach_a_delivery_limit(rabbitmq_url, queue, tmp_path):
@@ -132,7 +133,7 @@ async def test_a_refused_copy_leaves_the_original_and_holds_up_nothing(rabbitmq_
     async with rig_for(rabbitmq_url, queue) as rig:
         consumer, [a, b] = await rig.held("a", "b")
         outcomes = {"accepted": [b], "buried": [Burial(a, DEATH, NO_ANNOTATIONS)]}
-        with pytest.raises(BrokerError, match="full"):
+        with pytest.raises(BrokerError, match=r"full|maximum length"):
             await rig.settle(consumer, **outcomes)
         assert await rig.renew(consumer, [a, b]) == []
         with channel(rabbitmq_url) as operator:
@@ -176,6 +177,46 @@ async def test_a_deleted_queue_is_reported_and_made_again(rabbitmq_url, queue):
         await app.publish(queue, 2)
         await dead_letters(app, queue, 2)
     assert (kinds, attempts) == ([ErrorKind.NOT_FOUND], [1, 2, 1, 2])
+
+
+async def test_a_deleted_dead_queue_is_made_again(rabbitmq_url, queue):
+    async with rig_for(rabbitmq_url, queue) as rig:
+        consumer, [message] = await rig.held("a")
+        with channel(rabbitmq_url) as operator:
+            operator.queue_delete(f"{queue}.dead")
+        await rig.settle(consumer, buried=[Burial(message, DEATH, NO_ANNOTATIONS)])
+        assert ids(await rig.letters(1)) == ["a"]
+
+
+async def test_refused_links_are_not_kept(rabbitmq_url, queue):
+    async with rig_for(rabbitmq_url, queue) as rig:
+        for key in numbered(20):
+            with pytest.raises(BrokerError):
+                await rig.send("a", exchange=queue, key=key)
+        _, senders = rig.backend.client._by_exchange[queue]
+        assert len(senders) == 1
+
+
+@pytest.mark.parametrize("existing", [None, "quorum"])
+async def test_from_4_3_the_queue_itself_holds_a_retry(rabbitmq_url, queue, existing):
+    declare(rabbitmq_url, queue, existing)
+    async with rig_for(rabbitmq_url, queue) as rig:
+        consumer, messages = await rig.held("long", "short")
+        if (await rig.backend.client.connection()).version < (4, 3):
+            pytest.skip("needs RabbitMQ 4.3, on PATH or at TEST_RABBITMQ_URL")
+        with channel(rabbitmq_url) as operator:  # nothing can come back by the ladder now
+            way_out = declarations.ladder_exit(queue)
+            operator.queue_unbind(queue, way_out.source, way_out.key)
+        before = time.time()
+        returns = [
+            Return(message, message.history, NO_ANNOTATIONS, delay)
+            for message, delay in zip(messages, [45 * 86400, 0.3], strict=True)
+        ]
+        await rig.settle(consumer, returned=returns)
+        assert ids(await rig.take(consumer)) == ["short"]
+        assert time.time() >= before + 0.3
+        await rig.expect_nothing(consumer)
+        assert (await rig.backend.stats(queue)).ready == 0
 
 
 async def test_declare_false_makes_nothing(rabbitmq_url, queue):
@@ -272,12 +313,13 @@ async def test_more_consumers_than_one_connection_has_sessions(rabbitmq_url, que
 
 
 async def test_warnings_name_what_can_drop_messages(rabbitmq_url, queue):
-    declare(rabbitmq_url, queue, "classic", x_message_ttl=1000, x_max_length=5)
+    with channel(rabbitmq_url) as operator:
+        limits = {"x-message-ttl": 1000, "x-max-length": 5}
+        operator.queue_declare(queue, durable=True, auto_delete=True, arguments=limits)
     async with rig_for(rabbitmq_url, queue) as rig:
         about_it = [text for text in await rig.backend.warnings(queue) if queue in text]
-    assert len(about_it) == 2
-    assert "x-message-ttl" in about_it[0]
-    assert "length limit" in about_it[1]
+    for text, cause in zip(about_it, ["auto-delete", "x-message-ttl", "length limit"], strict=True):
+        assert cause in text
 
 
 @pytest.mark.parametrize("timeout", [False, "31m"])

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import pika
 import pytest
@@ -11,8 +11,8 @@ import trustme
 
 from tests.brokers import free_port
 from tests.brokers.rabbitmq import RabbitMQServer
-from tests.rabbitmq.rigs import channel, rig_for
-from tests.support import eventually, make_app, running
+from tests.rabbitmq.rigs import channel, rig_for, version
+from tests.support import eventually, make_app, running, take
 from workerkit import BrokerError, Message, PublishError, Retry
 from workerkit.annotations import NO_ANNOTATIONS
 from workerkit.backends import Sweep
@@ -20,6 +20,7 @@ from workerkit.backends.rabbitmq import RabbitMQBackend
 from workerkit.clock import Clock
 from workerkit.config import Settings
 from workerkit.errors import ErrorKind
+from workerkit.message import Stats
 from workerkit.settlements import Burial, Return
 from workerkit.testing.conformance.rig import DEATH, ids
 
@@ -65,11 +66,12 @@ async def refusal(**settings):
 
 
 async def test_pending_retries_outlive_a_killed_broker(server, queue):
-    app, due, came = make_app(server.url), {}, {}
+    """A queue made just before the crash must keep its messages too, so one restart tests both."""
+    app, due, came, killed = make_app(server.url), {}, {}, False
 
     @app.handler(queue)
     async def handle(number: int, message: Message):
-        if message.attempt > 1:
+        if message.attempt > 1 and killed:  # however slow the machine, all are pending then
             came.setdefault(number, time.monotonic())
             return None
         delay = 4 + number % 12
@@ -79,8 +81,12 @@ async def test_pending_retries_outlive_a_killed_broker(server, queue):
     async with running(app):
         await app.publish_many(queue, range(1000))
         await eventually(lambda: len(due) == 1000 and not app.subscription(queue).unsettled)
-        await asyncio.to_thread(server.restart)
+        last_words = await app.publish(f"{queue}.new", 1)
+        server.kill()
+        killed = True
+        await asyncio.to_thread(server.start)
         await eventually(lambda: len(came) == 1000, timeout=120)
+        assert ids(await take(app, f"{queue}.new", 1)) == [last_words]
     assert all(came[number] >= due[number] for number in due)
 
 
@@ -94,13 +100,18 @@ async def test_an_alarm_stops_publishing_but_not_consuming(server, queue):
     async with rig_for(server.url, queue) as rig, make_app(server.url) as app:
         consumer, [retried, accepted, buried] = await rig.held("a", "b", "c")
         await rig.send("d", "e")
+        await app.publish_many(f"{queue}.idle", range(3))
+        natively = (await rig.backend.client.connection()).version >= (4, 3)
         await asyncio.to_thread(server.ctl, "set_vm_memory_high_watermark", "0.0000001")
         try:
             await eventually(blocked)
             with pytest.raises(PublishError, match="memory or disk"):
                 await app.publish(queue, 1, timeout=20)
-            delayed = [Return(retried, retried.history, NO_ANNOTATIONS, 0.05)]
-            with pytest.raises(BrokerError, match="alarm"):
+            assert await app.queue(f"{queue}.idle").stats() == Stats(3, None, None, None)
+            assert await app.queue(f"{queue}.missing").stats() == Stats(0, None, None, 0)
+            assert "alarm" in (await rig.backend.warnings(queue))[0]
+            delayed = [Return(retried, retried.history, NO_ANNOTATIONS, 600)]
+            with nullcontext() if natively else pytest.raises(BrokerError, match="alarm"):
                 await rig.settle(consumer, accepted=[accepted], returned=delayed)
             await rig.settle(consumer, buried=[Burial(buried, DEATH, NO_ANNOTATIONS)])
             assert ids(await rig.take(consumer)) == ["d"]
@@ -113,7 +124,8 @@ async def test_an_alarm_stops_publishing_but_not_consuming(server, queue):
             return not await blocked()
 
         await eventually(unblocked)
-        assert await rig.settle(consumer, accepted=[accepted], returned=delayed) == []
+        if not natively:
+            assert await rig.settle(consumer, accepted=[accepted], returned=delayed) == []
         assert ids(await rig.letters(1)) == ["c"]
 
 
@@ -125,9 +137,11 @@ async def test_the_printed_permissions_are_enough(server, queue, declare):
             consumer, [message] = await operator.held("first")
             await operator.settle(consumer, accepted=[await consumer.mark_alone(message)])
     async with rig_for(server.limited_url, queue, rabbitmq=feed | {"declare": declare}) as rig:
-        server.ctl(
-            "set_permissions", "limited", *re.findall("'(.*?)'", rig.backend.topology(queue)[-1])
-        )
+        *_, exception, grant = rig.backend.topology(queue)
+        configure, write, read = re.findall("'(.*?)'", grant)
+        if not declare and f" {version(server.url)} " in exception:
+            [configure] = re.findall("'(.*?)'", exception)
+        server.ctl("set_permissions", "limited", configure, write, read)
         consumer = await rig.consumer()
         await rig.send("a", exchange=f"{queue}.in", key="k")
         [message] = await rig.take(consumer)

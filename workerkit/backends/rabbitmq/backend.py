@@ -9,6 +9,7 @@ from anyio.abc import TaskGroup
 from workerkit.backends.rabbitmq import declarations, stored, topology
 from workerkit.backends.rabbitmq.amqp.client import Address, Client
 from workerkit.backends.rabbitmq.amqp.codec import ProtocolError
+from workerkit.backends.rabbitmq.amqp.failures import ALARM
 from workerkit.backends.rabbitmq.amqp.links import Batch
 from workerkit.backends.rabbitmq.consumer import WorkerConsumer
 from workerkit.backends.rabbitmq.dead import Pass, Turn
@@ -123,9 +124,8 @@ class RabbitMQBackend(Backend):
         return _CONSUMERS[role](self, queue)
 
     async def stats(self, queue: str) -> Stats:
-        found = await self.queues.find(queue)
-        dead = await self.queues.find(declarations.dead_name(queue, self.settings.queue(queue)))
-        return Stats(found.ready if found else 0, None, None, dead.ready if dead else 0)
+        dead = declarations.dead_name(queue, self.settings.queue(queue))
+        return Stats(await self.queues.count(queue), None, None, await self.queues.count(dead))
 
     async def sweep(
         self, queue: str, action: Sweep, choose: Callable[[DeadLetter], bool]
@@ -139,7 +139,12 @@ class RabbitMQBackend(Backend):
 
     async def warnings(self, queue: str) -> list[str]:
         settings = self.settings.queue(queue)
-        found = await self.queues.find(queue)
+        try:
+            found = await self.queues.find(queue)
+        except BrokerError as error:
+            if error.code != ALARM:
+                raise
+            return [str(error)]
         said = topology.warnings(queue, found, settings) if found else []
         if (unrouted := await self.queues.find(declarations.UNROUTED)) and unrouted.ready:
             said.append(

@@ -220,6 +220,8 @@ class WorkerConsumer(Consumer):
         return [m for m in messages if m.receipt.id in m.receipt.link.held]
 
     async def settle(self, settlements: Settlements) -> list[Message]:
+        if settlements.buried and self._traits.ours:
+            await self._restore_dead_queue(settlements)
         messages = settlements.messages()
         missed = self._lost(messages)
         mixed = len(messages) > len(settlements.accepted)
@@ -234,6 +236,13 @@ class WorkerConsumer(Consumer):
             for message in messages:
                 message.receipt.settling = False
         return missed
+
+    async def _restore_dead_queue(self, settlements: Settlements) -> None:
+        """Were it deleted, the broker would keep the letters out of sight, and not tell us."""
+        if self._holding([burial.message for burial in settlements.buried]):
+            with suppress(BrokerError):
+                dead = declarations.dead_queue(self._queue, self._settings)
+                await self._topology.ensure(self._settings, dead)
 
     def _lost(self, messages: Sequence[Message]) -> list[Message]:
         return [
@@ -316,7 +325,7 @@ class WorkerConsumer(Consumer):
             if self._alone_link is None or self._alone_link.error:
                 if self._alone_link:
                     self._alone_link.session.end()
-                await self._topology.ensure(helper, self._settings)
+                await self._topology.ensure(self._settings, helper)
                 self._alone_link = await self._client.receiver(helper.name)
             copy, token = outcomes.unchanged(message), uuid.uuid4().hex
             copy.news["alone"] = token

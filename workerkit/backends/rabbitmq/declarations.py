@@ -12,6 +12,7 @@ digit N is 1, and else on to exchange N - 1, which is also where rung N dead-let
 
 import hashlib
 import math
+import uuid
 from typing import Any, NamedTuple
 
 from workerkit.backends.rabbitmq.amqp.client import Address
@@ -68,6 +69,12 @@ def alone_queue(queue: str) -> Queue:
     """A lost connection sends a message back at once; the TTL, one that nobody came for."""
     arguments = _quorum(0) | _dead_lettering("", queue) | {"x-message-ttl": 5000}
     return Queue(f"{queue}.alone", arguments)
+
+
+def throwaway_queue() -> Queue:
+    """Never used, and soon deleted by the broker. Named so that the ladder's grant covers it."""
+    name = f"{_LADDER}.throwaway.{uuid.uuid4().hex[:12]}"
+    return Queue(name, {"x-queue-type": "quorum", "x-expires": 1000})
 
 
 def feeds(queue: str, settings: QueueSettings) -> list[Binding]:

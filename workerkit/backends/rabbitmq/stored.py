@@ -48,9 +48,9 @@ class Stored:
         # False once this queue has delivered it before, or any queue has dead-lettered it.
         self.untouched = decode(self._header[sections.FIRST_ACQUIRER]) is True
         self.dead_lettered = not self.untouched and "x-opt-deaths" in self._marks
-        counts = None if self.untouched else self._mark("x-acquired-count")
-        counts = None if self.untouched else counts or self._mark("x-delivery-count")
-        self.returns = _count(counts)  # to a quorum queue, for any reason
+        self.returns = 0  # to a quorum queue, for any reason
+        if not self.untouched:
+            self.returns = _count(self._mark("x-acquired-count") or self._mark("x-delivery-count"))
         # Of those, the failed ones. Without any return, the header has another queue's count.
         self.failed_returns = self.returns and _count(decode(self._header[sections.DELIVERY_COUNT]))
 

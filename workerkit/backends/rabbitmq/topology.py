@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlencode
@@ -11,7 +12,7 @@ import anyio
 
 from workerkit.backends.rabbitmq import declarations
 from workerkit.backends.rabbitmq.amqp.client import Address, Client, path
-from workerkit.backends.rabbitmq.amqp.failures import quoted
+from workerkit.backends.rabbitmq.amqp.failures import ALARM, quoted
 from workerkit.backends.rabbitmq.declarations import Binding, Declaration, Exchange, Queue
 from workerkit.config import QueueSettings, Settings
 from workerkit.errors import BrokerError, ErrorKind
@@ -28,6 +29,7 @@ class Found:
     arguments: dict[str, Any]
     ready: int
     durable: bool
+    auto_delete: bool
 
     def declared_as(self, queue: Queue) -> bool:
         wanted = queue.arguments.items()
@@ -65,14 +67,35 @@ class Topology:
             raise
         return _found(about)
 
+    async def count(self, queue: str) -> int | None:
+        """The ready messages. An alarm stops requests, but a link's flow state tells as well."""
+        try:
+            found = await self.find(queue)
+            return found.ready if found else 0
+        except BrokerError as error:
+            if error.code != ALARM:
+                raise
+        try:
+            link = await self._client.receiver(queue)
+        except BrokerError as error:
+            if error.kind is ErrorKind.NOT_FOUND:
+                return 0
+            raise
+        try:
+            await link.drain(0)
+        finally:
+            link.session.end()
+        return link.available or None  # a single active consumer's stand-by is always told 0
+
     async def ensure_queue(self, queue: str) -> Found:
         """The queue, and the bindings that feed it."""
         settings = self._settings.queue(queue)
         found = await self.find(queue)
         if found is None:
-            if settings.rabbitmq.declare:
-                await self.ensure(declarations.dead_queue(queue, settings), settings)
-            found = await self.ensure(declarations.main_queue(queue, settings), settings)
+            main = declarations.main_queue(queue, settings)
+            if not settings.rabbitmq.declare:
+                raise _missing(main)
+            _, found = await self.ensure(settings, declarations.dead_queue(queue, settings), main)
         if settings.rabbitmq.declare:
             for binding in declarations.feeds(queue, settings):
                 await self._bind_feed(binding)
@@ -97,9 +120,9 @@ class Topology:
         settings = self._settings.queue(queue)
         try:
             if settings.rabbitmq.dead_letter == "workerkit" or is_ours(queue, found, settings):
-                await self.ensure(declarations.dead_queue(queue, settings), settings)
+                await self.ensure(settings, declarations.dead_queue(queue, settings))
             if not settings.rabbitmq.declare:  # else it is made when a message first needs it
-                await self.ensure(declarations.alone_queue(queue), settings)
+                await self.ensure(settings, declarations.alone_queue(queue))
             await self._ensure_ladder(queue, settings)
             for address in (Address("", queue), declarations.route(queue, 1)):
                 sender = await self._client.sender(address)
@@ -124,10 +147,21 @@ class Topology:
                 await self.ensure_queue(queue)
                 await self._ensure_ladder(queue, self._settings.queue(queue))
 
-    async def ensure(self, queue: Queue, settings: QueueSettings) -> Found:
+    async def ensure(self, settings: QueueSettings, *queues: Queue) -> list[Found]:
         """A queue that exists is used as it is."""
-        if found := await self.find(queue.name):
-            return found
+        existing = [await self.find(queue.name) for queue in queues]
+        found = [
+            known or await self._make(queue, settings)
+            for queue, known in zip(queues, existing, strict=True)
+        ]
+        if not all(existing):
+            # A node writes a new quorum queue's name down after a second, or when it makes the
+            # next one. If it crashes before then, it forgets the messages that it confirmed.
+            with suppress(BrokerError):
+                await self._declare(declarations.throwaway_queue())
+        return found
+
+    async def _make(self, queue: Queue, settings: QueueSettings) -> Found:
         if not settings.rabbitmq.declare:
             raise _missing(queue)
         try:
@@ -146,14 +180,13 @@ class Topology:
         self._exits_checked[queue] = time.monotonic()
 
     async def _provide(self, parts: list[Declaration], settings: QueueSettings) -> None:
-        """Look before declaring: looking is quicker, and needs no right to configure."""
+        """Look before declaring: it is quicker, and all that `declare = false` allows."""
+        await self.ensure(settings, *(part for part in parts if isinstance(part, Queue)))
         exchanges = []
         for part in parts:
             if isinstance(part, Exchange):
                 exchanges.append(part)  # these cannot be read, but their bindings can
-            elif isinstance(part, Queue):
-                await self.ensure(part, settings)
-            elif not await self._is_bound(part):
+            elif isinstance(part, Binding) and not await self._is_bound(part):
                 if not settings.rabbitmq.declare:
                     raise _missing(part)
                 while exchanges:
@@ -212,9 +245,11 @@ def instructions(queue: str, settings: QueueSettings) -> list[str]:
     names = [re.escape(part.name) for part in own] + [declarations.LADDER_PATTERN]
     names += dict.fromkeys(re.escape(feed.source) for feed in feeds)
     made, used = "|".join(names), "|".join([*names, r"amq\.default"])
-    configure = f"^({made})$" if settings.rabbitmq.declare else "^$"
-    grant = f"grant configure '{configure}', write '^({used})$', read '^({made})$'"
-    return [*map(_spell, parts), grant]
+    lines, configure = list(map(_spell, parts)), f"^({made})$"
+    if not settings.rabbitmq.declare:
+        lines.append(f"on RabbitMQ 4.2.6 and 4.3.0 only, also grant configure '{configure}'")
+        configure = "^$"
+    return [*lines, f"grant configure '{configure}', write '^({used})$', read '^({made})$'"]
 
 
 def warnings(queue: str, found: Found, settings: QueueSettings) -> list[str]:
@@ -223,6 +258,8 @@ def warnings(queue: str, found: Found, settings: QueueSettings) -> list[str]:
     keeps = "x-dead-letter-exchange" in arguments
     if not found.durable:
         said.append("is not durable, so a broker restart deletes it with its messages")
+    if found.auto_delete:
+        said.append("is auto-delete, so it goes with its messages when its last consumer leaves")
     if "x-expires" in arguments:
         said.append("has x-expires, so the broker deletes it with its messages when it is unused")
     if "x-message-ttl" in arguments and not keeps:
@@ -243,7 +280,7 @@ def warnings(queue: str, found: Found, settings: QueueSettings) -> list[str]:
 def _found(about: dict[str, Any]) -> Found:
     kind = str(about["type"])
     arguments = about["arguments"] | {"x-queue-type": kind}
-    return Found(kind, arguments, about["message_count"], about["durable"])
+    return Found(kind, arguments, about["message_count"], about["durable"], about["auto_delete"])
 
 
 def _missing(part: Queue | Binding) -> BrokerError:

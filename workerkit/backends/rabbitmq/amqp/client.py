@@ -138,6 +138,8 @@ class Client:
                 if len(session.links) >= min(_MAX_SENDERS, session.max_links):
                     await self._make_room(session, senders)
                     continue
+                for key in [key for key, known in senders.items() if known.error]:
+                    del senders[key]
                 sender = Sender(session, str(address), address.exchange or address.key)
             senders[address.key] = sender  # the most recently used is last
             return sender

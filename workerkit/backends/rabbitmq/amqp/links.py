@@ -201,6 +201,7 @@ class Receiver(Link):
         self.max_buffered = 64 << 20
         self.held: set[int] = set()  # deliveries that were handed out and are not yet settled
         self.draining = False
+        self.available = 0  # messages that the queue had ready at the end of the last drain
         self.interruptions = 0  # times that the broker made another single consumer active
         self._limit = 0  # the `count` at which our credit runs out
         session.receiver = self
@@ -278,7 +279,7 @@ class Receiver(Link):
     def on_flow(self, frame: wire.Flow) -> None:
         if frame.drain and frame.delivery_count is not None:
             self.count = self._limit = frame.delivery_count
-            self.draining = False
+            self.draining, self.available = False, frame.available or 0
         if (frame.properties or {}).get("rabbitmq:active") is False:
             self.interruptions += 1
 
