@@ -6,12 +6,12 @@ import socket
 from contextlib import asynccontextmanager, suppress
 
 import anyio
+from redis.crc import key_slot
 
 from tests.brokers import free_port
 from tests.redis.rigs import error_of, follow, rig_for
 from tests.support import eventually, make_app, running
 from workerkit import ErrorKind, Message, PublishError, Retry
-from workerkit.backends.redis.store import key_slot
 
 QUICK_SYNC = ("--repl-diskless-sync-delay", 0)
 WAIT_FOR_A_REPLICA = "redis.replicas = { count = 1 }"
@@ -147,7 +147,7 @@ async def move_slot(slot, source, target):
 async def test_a_cluster_slot_moves_under_load(start, flavour, tmp_path):
     queue = "{shop}.orders"
     nodes = await start_cluster(start, 2, owners=2, name=flavour)
-    slot = key_slot(queue)
+    slot = key_slot(queue.encode())
     owner = nodes.pop(slot * 2 // 16384)
     [other] = nodes
     async with under_load(f"redis+cluster://127.0.0.1:{other.port}", tmp_path, queue) as progress:
@@ -161,7 +161,7 @@ async def test_a_cluster_slot_moves_under_load(start, flavour, tmp_path):
 
 async def test_cluster_failover_of_the_only_node_in_the_url(start, tmp_path, queue):
     nodes = await start_cluster(start, 5, owners=3)
-    owner, replicas = nodes[key_slot(queue) * 3 // 16384], nodes[3:]
+    owner, replicas = nodes[key_slot(queue.encode()) * 3 // 16384], nodes[3:]
     for replica in replicas:
         cluster(replica, "REPLICATE", cluster(owner, "MYID"))
     await eventually(

@@ -1,8 +1,8 @@
 import pytest
-from redis.crc import key_slot as reference_slot
+from redis.crc import key_slot
 
 from workerkit.backends.redis import RedisBackend
-from workerkit.backends.redis.store import key_prefix, key_slot
+from workerkit.backends.redis.store import key_prefix
 from workerkit.backends.redis.url import Login, parse_target
 from workerkit.clock import Clock
 from workerkit.config import Settings
@@ -48,6 +48,5 @@ def test_bad_settings(settings, cause):
 def test_helper_keys_share_their_streams_slot_and_no_other_queues_name():
     names = ["orders", "{orders}", "{orders}.eu", "a{b", "x{{y}z}", "заказы"]
     for name in names:
-        assert key_slot(name) == reference_slot(name.encode())
-        assert key_slot(name) == reference_slot(f"{key_prefix(name)}g{{r}}oup:due".encode())
+        assert key_slot(name.encode()) == key_slot(f"{key_prefix(name)}g{{r}}oup:due".encode())
     assert len(set(map(key_prefix, names))) == len(names)

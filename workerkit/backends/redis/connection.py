@@ -1,18 +1,22 @@
-"""One socket that any number of tasks share. Redis answers in order, so replies need no labels.
+"""Lets any number of tasks share one redis-py connection.
 
-hiredis packs and parses. redis-py's own connections serve one command at a time, which would
-take a socket for every concurrent publish.
+redis-py lends a connection to one command at a time, which would take a socket and a round trip
+for every concurrent publish. Redis answers in order, so one task can write and another read.
 """
 
 import asyncio
 import math
+import ssl
 from collections import deque
-from typing import Any, cast
+from typing import Any, Self
 
 import hiredis
+import redis.asyncio
+from redis.asyncio.connection import DefaultParser
+from redis.exceptions import RedisError, ResponseError
 
-from workerkit.backends.redis.failures import link_failure, refusal
-from workerkit.backends.redis.url import Address
+from workerkit.backends.redis.failures import failure, link_failure
+from workerkit.backends.redis.url import Address, Login
 from workerkit.errors import BrokerError
 
 Command = tuple[Any, ...]
@@ -20,25 +24,65 @@ Command = tuple[Any, ...]
 # Silence is counted in ticks, not by the clock, so a blocked event loop is not taken for it.
 _TICK = 2.5
 _SILENCE = 15.0
+_READ_SIZE = 4 * 1024 * 1024
 
 
-class Connection(asyncio.Protocol):
-    _transport: asyncio.Transport
+class _Parser(DefaultParser):  # type: ignore[misc,valid-type]
+    """Counts its reads, so that a long reply on a slow link is not taken for silence."""
 
-    def __init__(self, address: Address, longest_block: float = 0.0) -> None:
-        self.address = address
+    reads = 0
+
+    async def read_from_socket(self) -> None:
+        await super().read_from_socket()
+        self.reads += 1
+
+
+class Connection:
+    def __init__(self, driver: Any, longest_block: float) -> None:
+        self.address = Address(driver.host, driver.port)
         self.failure: BrokerError | None = None
         self.scripts: set[str] = set()  # those that the server has been sent whole
         self.sent = 0
+        self._driver = driver
+        # redis-py cannot tell how an upload is going, nor drop a socket that has data unsent.
+        self._transport: asyncio.WriteTransport = driver._writer.transport
+        self._parser: _Parser = driver._parser
         self._loop = asyncio.get_running_loop()
-        self._reader = hiredis.Reader()
         self._replies: deque[asyncio.Future[Any]] = deque()
         self._unwritten: list[bytes] = []
+        self._work = self._loop.create_future()
         self._patience = math.ceil((_SILENCE + longest_block) / _TICK)
-        self._quiet_ticks = 0
-        self._backlog = 0
         self._watchdog: asyncio.TimerHandle | None = None
         self._last_wait: tuple[int, asyncio.Future[Any]] | None = None
+        self.ended = asyncio.gather(self._write(), self._read(), return_exceptions=True)
+
+    @classmethod
+    async def open(
+        cls, address: Address, login: Login, tls: ssl.SSLContext | None, longest_block: float
+    ) -> Self:
+        """Connect, log in and select the database. Raises redis-py's errors."""
+        driver = (redis.asyncio.SSLConnection if tls else redis.asyncio.Connection)(
+            host=address.host,
+            port=address.port,
+            # With a name, a password is also taken by a server that has none yet.
+            username=login.user or ("default" if login.password else None),
+            password=login.password,
+            db=login.database,
+            protocol=2,
+            socket_timeout=None,
+            socket_read_size=_READ_SIZE,
+            parser_class=_Parser,
+            driver_info=None,  # CLIENT SETINFO would need a grant of its own
+        )
+        if isinstance(driver, redis.asyncio.SSLConnection):
+            # The context that it builds would trust the system's authorities beside `tls.ca`.
+            driver.ssl_context.context = tls
+        try:
+            await driver.connect()  # type: ignore[no-untyped-call]
+        except BaseException:
+            await driver.disconnect(nowait=True)
+            raise
+        return cls(driver, longest_block)
 
     def ask(self, command: Command) -> "asyncio.Future[Any]":
         """The reply to come. It may be an exception: Redis's refusal, or the link's failure."""
@@ -46,76 +90,82 @@ class Connection(asyncio.Protocol):
         if self.failure:
             reply.set_result(self.failure)
             return reply
-        packed = hiredis.pack_command(command)
-        if not self._replies:
-            self._quiet_ticks = 0
-            self._transport.write(packed)
-        else:
-            # Others are asking too: one write will carry all that this turn of the loop adds.
-            if not self._unwritten:
-                self._loop.call_soon(self._flush)
-            self._unwritten.append(packed)
+        # redis-py's packer ends in this call, after two passes in Python over every argument.
+        self._unwritten.append(hiredis.pack_command(command))
         self._replies.append(reply)
         self.sent += 1
+        if not self._work.done():
+            self._work.set_result(None)
         if self._watchdog is None:
-            self._watchdog = self._loop.call_later(_TICK, self._check_silence)
+            self._watch()
         return reply
 
     async def replicated(self, position: int, count: int, milliseconds: int) -> Any:
         """The reply to a WAIT that covers the first `position` commands. Callers share them."""
         if self._last_wait is None or self._last_wait[0] < position:
-            self._last_wait = self.sent, self.ask(("WAIT", count, milliseconds))
+            self._last_wait = self.sent + 1, self.ask(("WAIT", count, milliseconds))
         return await asyncio.shield(self._last_wait[1])
 
-    def close(self, failure: BrokerError | None = None) -> None:
+    def close(self, cause: BrokerError | None = None) -> None:
+        """Fail every call under way. `ended` is done a few turns of the loop later."""
         if self.failure:
             return
-        self.failure = failure or link_failure("it was closed", self.address)
-        if hasattr(self, "_transport"):
-            self._transport.abort()
+        self.failure = cause or link_failure("it was closed", self.address)
+        self._transport.abort()
         if self._watchdog:
             self._watchdog.cancel()
+        if not self._work.done():
+            self._work.set_result(None)
         self._unwritten.clear()
         while self._replies:
             self._answer(self.failure)
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.close(link_failure(exc or "the server closed it", self.address))
-
-    def data_received(self, data: bytes) -> None:
-        self._quiet_ticks = 0
-        self._reader.feed(data)
+    async def _write(self) -> None:
         try:
-            while not self.failure and (reply := self._reader.gets()) is not False:
-                if self._replies:
-                    self._answer(reply)
-                else:  # Redis speaks first only to turn a client away
-                    self.close(refusal(reply, self.address, None))
-        except hiredis.ProtocolError:
-            self.close(link_failure("what answers there does not speak as Redis", self.address))
+            # Asked to write once it has lost its socket, redis-py would quietly make another.
+            while not self.failure and self._driver.is_connected:
+                if self._unwritten:
+                    # One write carries all that was asked since the last.
+                    packed, self._unwritten = b"".join(self._unwritten), []
+                    await self._driver.send_packed_command(packed, check_health=False)
+                    del packed
+                else:
+                    self._work = self._loop.create_future()
+                    await self._work
+        except RedisError as error:
+            self.close(failure(error, self.address))
+        finally:
+            self.close()
+            await self._driver.disconnect(nowait=True)
+
+    async def _read(self) -> None:
+        try:
+            while not self.failure:
+                try:
+                    self._answer(await self._driver.read_response(disconnect_on_error=False))
+                except RedisError as error:
+                    # Redis speaks first only to turn a client away.
+                    if self._replies and (isinstance(error, ResponseError) or error.status_code):
+                        self._answer(error.with_traceback(None))
+                    else:
+                        self.close(failure(error, self.address))
+        finally:
+            self.close()
 
     def _answer(self, result: object) -> None:
-        reply = self._replies.popleft()
-        if not reply.cancelled():
+        if not self._replies:
+            self.close(link_failure("what answers there does not speak as Redis", self.address))
+        elif not (reply := self._replies.popleft()).cancelled():
             reply.set_result(result)
 
-    def _flush(self) -> None:
-        if self._unwritten and not self._transport.is_closing():
-            self._transport.write(b"".join(self._unwritten))
-        self._unwritten.clear()
-
-    def _check_silence(self) -> None:
+    def _watch(self, reads: int = -1, unsent: int = 0, quiet_ticks: int = 0) -> None:
+        """Runs at every tick while a reply is owed, given what it saw at the one before."""
         self._watchdog = None
         if not self._replies:
             return
-        backlog = self._transport.get_write_buffer_size()
-        still_uploading = backlog < self._backlog
-        self._backlog = backlog
-        self._quiet_ticks = 0 if still_uploading else self._quiet_ticks + 1
-        if self._quiet_ticks > self._patience:
+        seen = self._parser.reads, self._transport.get_write_buffer_size()
+        quiet_ticks = 0 if seen[0] != reads or seen[1] < unsent else quiet_ticks + 1
+        if quiet_ticks >= self._patience:
             self.close(link_failure("it has stopped answering", self.address))
         else:
-            self._watchdog = self._loop.call_later(_TICK, self._check_silence)
+            self._watchdog = self._loop.call_later(_TICK, self._watch, *seen, quiet_ticks)

@@ -3,10 +3,14 @@
 import re
 import ssl
 
+from redis.exceptions import InvalidResponse, RedisError, ResponseError
+
 from workerkit.backends.redis.url import Address
 from workerkit.errors import BrokerError, ErrorKind
 from workerkit.text import printable, shorten
 
+DROPPED = "the server closed it"
+_DROPS = (BrokenPipeError, ConnectionAbortedError, ConnectionResetError, ssl.SSLEOFError)
 _CODES = {
     ErrorKind.CREDENTIALS: "NOAUTH WRONGPASS",
     ErrorKind.NOT_ENTITLED: "NOPERM",
@@ -26,9 +30,22 @@ _DENIED_IN_SCRIPT = re.compile(r"ACL failure in script|The user executing the sc
 _ECHO = re.compile(r",? with args beginning with.*", re.DOTALL)
 
 
-def refusal(reply: Exception, address: Address, subject: str | None) -> BrokerError:
-    """The error for an error reply."""
-    text = _SCRIPT_WRAPPING.sub("", _ECHO.sub("", str(reply)))
+def failure(error: RedisError, address: Address, subject: str | None = None) -> BrokerError:
+    """Ours for any of redis-py's errors."""
+    if isinstance(error, ResponseError) or error.status_code:
+        return _refusal(error, address, subject)
+    if isinstance(error, InvalidResponse):
+        return link_failure("what answers there does not speak as Redis", address)
+    cause = error.__cause__ or error.__context__
+    if isinstance(cause, OSError) and not isinstance(cause, _DROPS):
+        return link_failure(cause, address)
+    return link_failure(DROPPED, address)
+
+
+def _refusal(reply: RedisError, address: Address, subject: str | None) -> BrokerError:
+    # redis-py takes the codes that it knows off the front of the text.
+    text, prefix = str(reply), f"{reply.status_code} " if reply.status_code else ""
+    text = _SCRIPT_WRAPPING.sub("", _ECHO.sub("", prefix + text.removeprefix(prefix)))
     code = "NOPERM" if _DENIED_IN_SCRIPT.search(text) else text.partition(" ")[0]
     kind = _KINDS.get(code, ErrorKind.REFUSED)
     if "max number of clients" in text:
@@ -46,7 +63,7 @@ def refusal(reply: Exception, address: Address, subject: str | None) -> BrokerEr
 
 def link_failure(cause: BaseException | str, address: Address) -> BrokerError:
     """The error for a connection that could not be made, or ended."""
-    if isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError):
+    if isinstance(cause, ssl.SSLError):
         return BrokerError(f"TLS with Redis at {address} failed: {cause}", ErrorKind.TLS)
     reason = str(cause) or type(cause).__name__
     return BrokerError(f"no connection to Redis at {address}: {reason}", ErrorKind.CONNECTION)

@@ -5,12 +5,12 @@ import ssl
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 import anyio
+from redis.exceptions import MovedError, RedisError
 
 from workerkit.backends.redis.connection import Connection
-from workerkit.backends.redis.failures import link_failure, refusal
+from workerkit.backends.redis.failures import DROPPED, failure, link_failure
 from workerkit.backends.redis.url import Address, Login, parse_target
 from workerkit.config import Settings
 from workerkit.errors import BrokerError, ConfigError, ErrorKind
@@ -22,11 +22,11 @@ _SEARCH_TIMEOUT = 20.0
 
 def checked(reply: Any, connection: Connection, subject: str | None = None) -> Any:
     """The reply itself, unless it is an error."""
-    if not isinstance(reply, Exception):
+    if not isinstance(reply, (RedisError, BrokerError)):
         return reply
     if isinstance(reply, BrokerError):
         raise BrokerError(str(reply), reply.kind, code=reply.code, subject=subject)
-    error = refusal(reply, connection.address, subject)
+    error = failure(reply, connection.address, subject)
     if error.code in ("READONLY", "MASTERDOWN", "LOADING", "CLUSTERDOWN", "NOAUTH"):
         connection.close(error)  # so that the next call looks for the primary again
     raise error
@@ -46,7 +46,7 @@ class Nodes:
         self._owners: dict[int, Address] = {}
         self._lanes: dict[tuple[Address | None, Hashable], Connection] = {}
         self._opening: dict[tuple[Address | None, Hashable], asyncio.Task[Any]] = {}
-        self._connections: WeakSet[Connection] = WeakSet()
+        self._connections: set[Connection] = set()
 
     async def lane(self, slot: int, name: Hashable = None, block: float = 0.0) -> Connection:
         key = self._owners.get(slot), name
@@ -62,9 +62,8 @@ class Nodes:
             raise BrokerError(str(opened), opened.kind, code=opened.code)
         return opened
 
-    def moved(self, slot: int, reply: Exception, source: Address) -> None:
-        host, _, port = str(reply).split()[2].rpartition(":")
-        self._owners[slot] = Address(host or source.host, int(port))
+    def moved(self, slot: int, reply: MovedError, source: Address) -> None:
+        self._owners[slot] = Address(reply.host or source.host, reply.port)
 
     def forget(self, slot: int) -> None:
         self._owners.pop(slot, None)
@@ -73,10 +72,11 @@ class Nodes:
         opening = list(self._opening.values())
         for task in opening:
             task.cancel()
-        for connection in list(self._connections):
+        for connection in self._connections:
             connection.close()
+        endings = [connection.ended for connection in self._connections]
         with anyio.CancelScope(shield=True):
-            await asyncio.gather(*opening, return_exceptions=True)
+            await asyncio.gather(*opening, *endings, return_exceptions=True)
             await asyncio.sleep(0)  # sockets are closed on the loop's next turn
         self._opening.clear()
 
@@ -155,33 +155,34 @@ class Nodes:
     async def _greet(
         self, address: Address, login: Login, block: float = 0.0
     ) -> tuple[Connection, dict[bytes, Any]]:
-        connection = Connection(address, block)
-        self._connections.add(connection)
-        secret = ("AUTH", login.user or "default", login.password)
+        tls = self._tls_context()
         try:
             with anyio.fail_after(_CONNECT_TIMEOUT):
-                await asyncio.get_running_loop().create_connection(
-                    lambda: connection, *address, ssl=self._tls_context()
-                )
-                hello = ("HELLO", 2, *(secret if login.user or login.password else ()))
-                reply = await connection.ask((*hello, "SETNAME", "workerkit"))
-                if isinstance(reply, Exception) and "unknown command" in str(reply):
-                    raise _too_old(address)
-                if self.target.secure and isinstance(reply, BrokerError):
-                    # TLS 1.3 refuses a client after the handshake, often with a bare reset.
-                    reply = BrokerError(
-                        f"{reply}; does it trust the client certificate?", reply.kind
-                    )
-                checked(reply, connection)
-                if login.database:
-                    checked(await connection.ask(("SELECT", login.database)), connection)
-        except BaseException as error:
-            connection.close()
-            if isinstance(error, OSError):
-                cause = "it did not answer in time" if isinstance(error, TimeoutError) else error
-                raise link_failure(cause, address) from None
-            raise
+                connection = await Connection.open(address, login, tls, block)
+                self._connections.add(connection)
+                connection.ended.add_done_callback(lambda _: self._connections.remove(connection))
+                try:
+                    reply = await connection.ask(("HELLO", 2, "SETNAME", "workerkit"))
+                    checked(reply, connection)
+                except BaseException:
+                    connection.close()
+                    raise
+        except TimeoutError:
+            raise link_failure("it did not answer in time", address) from None
+        except RedisError as error:
+            raise self._explained(failure(error, address), address) from None
+        except BrokerError as error:
+            raise self._explained(error, address) from None
         return connection, dict(zip(reply[::2], reply[1::2], strict=True))
+
+    def _explained(self, error: BrokerError, address: Address) -> BrokerError:
+        """A failed greeting, with its likely cause."""
+        if "unknown command" in str(error):
+            return _too_old(address)
+        if self.target.secure and DROPPED in str(error):
+            # TLS 1.3 refuses a client after the handshake, often with a bare reset.
+            return BrokerError(f"{error}; does it trust the client certificate?", error.kind)
+        return error
 
     def _check_server(self, address: Address, hello: dict[bytes, Any]) -> None:
         if tuple(map(int, hello[b"version"].split(b".")[:2])) < _OLDEST:

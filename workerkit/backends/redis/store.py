@@ -4,12 +4,12 @@ import asyncio
 import hashlib
 import math
 import re
-from binascii import crc_hqx
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from hiredis import ReplyError
+from redis.crc import key_slot
+from redis.exceptions import AskError, MovedError, NoScriptError, RedisError, TryAgainError
 
 from workerkit.backends.redis.connection import Command, Connection
 from workerkit.backends.redis.nodes import Nodes, checked
@@ -36,12 +36,6 @@ def key_prefix(queue: str) -> str:
     return f"{{{tag[1]}}}{queue}:" if tag else f"{{{queue}}}:"
 
 
-def key_slot(key: str) -> int:
-    """The Cluster slot: a CRC-16 of the key's hash tag, or without one of the whole key."""
-    tag = _HASH_TAG.match(key)
-    return crc_hqx((tag[1] if tag else key).encode(), 0) % 16384
-
-
 @cache
 def _script(name: str) -> tuple[str, str]:
     """The whole source and its SHA-1."""
@@ -59,9 +53,9 @@ class Store:
         self.visibility = settings.visibility
         self.group = self.settings.group
         self.start = "$" if self.settings.start == "new" else "0"
-        self.slot = key_slot(queue)
+        self.slot = key_slot(queue.encode())
         prefix = key_prefix(queue)
-        if nodes.is_cluster and key_slot(prefix) != self.slot:
+        if nodes.is_cluster and key_slot(prefix.encode()) != self.slot:
             raise ConfigError(
                 f"queue {queue!r} cannot be used on a Redis Cluster: a '}}' in its name must "
                 "close a hash tag, as in '{shop}.orders'"
@@ -110,7 +104,7 @@ class Store:
             answer = connection.ask(head + arguments)
             position = connection.sent
             reply = await answer
-            if not isinstance(reply, ReplyError):
+            if not isinstance(reply, RedisError):
                 break
             if outgoing:
                 outgoing.maybe_sent = False
@@ -122,14 +116,13 @@ class Store:
         return result
 
     async def _prepare_to_repeat(
-        self, reply: Exception, connection: Connection, script: str
+        self, reply: RedisError, connection: Connection, script: str
     ) -> bool:
-        code = str(reply).partition(" ")[0]
-        if code == "NOSCRIPT":
+        if isinstance(reply, NoScriptError):
             connection.scripts.discard(script)
-        elif code == "MOVED":
+        elif isinstance(reply, MovedError):
             self.nodes.moved(self.slot, reply, connection.address)
-        elif code in ("ASK", "TRYAGAIN"):
+        elif isinstance(reply, AskError | TryAgainError):
             # Some of a script's keys never exist, so neither node runs it while the slot moves.
             await asyncio.sleep(_MIGRATION_PAUSE)
         else:
