@@ -1,5 +1,7 @@
 """What is left in Redis, and what happens when others change it."""
 
+import hashlib
+
 import anyio
 import pytest
 
@@ -7,6 +9,7 @@ from tests.redis.rigs import error_of, rig_for
 from tests.support import eventually
 from workerkit.annotations import NO_ANNOTATIONS
 from workerkit.backends import Outgoing, Role, Sweep
+from workerkit.backends.redis import store
 from workerkit.errors import ErrorKind
 from workerkit.message import History
 from workerkit.settlements import Burial, Return
@@ -114,7 +117,10 @@ async def test_only_a_fixed_set_of_keys_outlives_the_messages(rig, cli, queue):
     assert cli.xinfo_consumers(queue, "workerkit") == []
 
 
-async def test_a_killed_workers_consumer_is_removed(rig, cli, queue):
+async def test_a_killed_workers_consumer_is_removed(rig, cli, queue, monkeypatch):
+    source = store._script("take")[0].replace("HORIZON = 5000", "HORIZON = 100")
+    scripts, quick = store._script, (source, hashlib.sha1(source.encode()).hexdigest())
+    monkeypatch.setattr(store, "_script", lambda name: quick if name == "take" else scripts(name))
     await rig.send("a")
     killed = rig.backend.consumer(queue, Role.WORKER)
     await killed.attach()
@@ -234,6 +240,53 @@ async def test_large_bodies_behind_small_ones_stay_near_the_byte_limit(rig, cli,
     messages = await consumer.receive(1000, max_bytes=MIB, lease=LONG, wait=0)
     assert len(messages) >= 8
     assert sum(len(message.body) for message in messages) <= 2 * MIB
+
+
+@pytest.mark.parametrize("ours_follow", [False, True])
+async def test_large_foreign_bodies_among_ours_stay_near_the_byte_limit(
+    rig, cli, queue, ours_follow
+):
+    await rig.send(*numbered(10))
+    for _ in range(60):
+        cli.xadd(queue, {"body": bytes(MIB // 8)})
+    if ours_follow:
+        await rig.send("last")
+    messages = await (await rig.consumer()).receive(1000, max_bytes=MIB, lease=LONG, wait=0)
+    assert 10 < len(messages) <= 10 + 16
+
+
+async def test_a_huge_count_keeps_to_the_byte_limit(rig):
+    await rig.send("a", "b", "c", "d")
+    for _ in range(3):
+        await rig.send(*numbered(1000), body=bytes(2048))
+    messages = await (await rig.consumer()).receive(2**63, max_bytes=MIB, lease=LONG, wait=0)
+    assert MIB // 2048 <= len(messages) <= 4 + 1024
+
+
+async def test_more_messages_than_lua_can_unpack_are_settled_at_once(rig):
+    consumer, messages = await rig.held(*numbered(9000))
+    assert await rig.settle(consumer, accepted=[*messages, messages[-1]]) == [messages[-1]]
+    await rig.expect_stats()
+
+
+async def test_a_settlement_with_more_fields_than_a_command_can_have(rig, cli, queue):
+    wide = (
+        "local f = {} for i = 1, 7000 do f[i] = i end redis.call('XADD', KEYS[1], '*', unpack(f))"
+    )
+    for _ in range(155):
+        cli.eval(wide, 1, queue)
+    consumer = await rig.consumer()
+    messages = await rig.take(consumer, 155)
+    assert await rig.settle(consumer, returned=[retry(each, LONG) for each in messages]) == []
+    await rig.expect_stats(delayed=155)
+
+
+async def test_a_delayed_publish_does_not_make_someone_elses_stream_ours(rig, cli, queue):
+    await rig.send("later", delay=LONG)
+    cli.xadd(queue, {"body": "theirs"})
+    consumer = await rig.consumer()
+    await rig.settle(consumer, accepted=await rig.take(consumer))
+    assert cli.xlen(queue) == 1
 
 
 async def test_an_entry_with_more_fields_than_lua_can_unpack_is_kept(rig, cli, queue):

@@ -51,6 +51,25 @@ async def test_messages_pass_with_a_client_certificate(secure):
     assert (ids([message]), len(message.body)) == (["large"], 3_000_000)
 
 
+async def test_a_sentinel_and_its_primary_both_speak_tls(start, files, queue):
+    pem = files / "server"
+    options = ("--tls-cert-file", pem, "--tls-key-file", pem, "--tls-ca-cert-file", files / "ca")
+    primary = start(*options, tls=True)
+    config = f"sentinel monitor shop 127.0.0.1 {primary.port} 1\ntls-replication yes\n"
+    sentinel = start(*options, "--sentinel", tls=True, config=config)
+    tls = {name: files / name for name in ("ca", "cert", "key")}
+    url = f"rediss+sentinel://127.0.0.1:{sentinel.port}/shop/1"
+    async with rig_for(url, queue, settings={"tls": tls}) as rig:
+        consumer, messages = await rig.held("a")
+        assert (ids(messages), await rig.settle(consumer, accepted=messages)) == (["a"], [])
+
+
+async def test_a_private_authority_replaces_the_systems(secure, files, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(files / "ca"))
+    async with secure(ca="other_ca", cert="cert", key="key") as rig:
+        assert (await error_of(rig.backend.ping())).kind is ErrorKind.TLS
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

@@ -35,6 +35,9 @@ def test_urls(url, addresses, login):
         ({"url": "redis+cluster://a/1"}, "only database 0"),
         ({"url": ["redis://a/0", "redis://b/1"]}, "the same user"),
         ({"url": "redis://a", "tls": {"ca": "ca.pem"}}, "write rediss://"),
+        ({"url": "redis://a", "queues": {"{a}:bell": {}}}, "queue 'a' has a key"),
+        ({"url": "redis://a", "queues": {"{a:b}:g:dead": {}}}, "queue 'a:b' has a key"),
+        ({"url": "redis://a", "queues": {"{a}{a}.b:meta": {}}}, "queue '{a}.b' has a key"),
         ({"url": "redis+cluster://a", "queues": {"a}b": {}}}, "hash tag"),
         ({"url": "redis+cluster://a", "queues": {"a{}b": {}}}, "hash tag"),
     ],
@@ -43,6 +46,12 @@ def test_bad_settings(settings, cause):
     with pytest.raises(ConfigError, match=cause) as caught:
         RedisBackend(Settings(**settings), Clock())
     assert "hunter2" not in str(caught.value)
+
+
+def test_names_that_only_resemble_a_helper_key_are_taken():
+    names = ["orders:meta", "{shop}:dead", "{shop}.orders:bell", "orders:eu:dead"]
+    backend = RedisBackend(Settings(url="redis://a", queues={name: {} for name in names}), Clock())
+    assert all(name in backend.topology(name)[0] for name in names)
 
 
 def test_helper_keys_share_their_streams_slot_and_no_other_queues_name():

@@ -10,8 +10,8 @@ from typing import Any
 import anyio
 import anyio.lowlevel
 
-from workerkit.backends.redis.connection import Connection
-from workerkit.backends.redis.entries import Reader, dump_history
+from workerkit.backends.redis.connection import Command, Connection
+from workerkit.backends.redis.entries import Reader, Receipt, dump_history
 from workerkit.backends.redis.nodes import checked
 from workerkit.backends.redis.store import Store, milliseconds
 from workerkit.backends.seam import Consumer, Role
@@ -23,6 +23,12 @@ from workerkit.settlements import Settlements
 _TRIM = {True: "yes", False: "no", None: "ours"}
 # An answer this often, even an empty one, shows that a waiting connection is alive.
 _BLOCK = 10.0
+# Entries below 64 KiB are not announced, so this many can be 64 MiB more than was expected.
+_LONGEST_READ = 1024
+# Redis 6.2 hangs up on a command of over 1,048,576 arguments, and long scripts stall any server.
+_MOST_ARGUMENTS = 50_000
+_MOST_MESSAGES = 2**31  # Lua would write a far larger count with an exponent
+_VOID = b"0-0"  # the ID that no entry has
 
 
 class RedisConsumer(Consumer):
@@ -31,7 +37,7 @@ class RedisConsumer(Consumer):
         self._role = role
         self._reader = Reader(store.queue, store.settings.body_field)
         self._owner = secrets.token_hex(8)
-        self._name = self._name_for(store.visibility)
+        self._era = 0
         self._serials = itertools.count()
         self._start: str | bytes = store.start
         self._server_term = 0
@@ -39,6 +45,10 @@ class RedisConsumer(Consumer):
         self._watcher: Connection | None = None
         self._watch: asyncio.Future[Any] | None = None
         self._watched = 0
+
+    @property
+    def _name(self) -> str:
+        return self._name_for(self._store.visibility)
 
     async def attach(self) -> None:
         position = await self._store.run("attach", self._name, self._start)
@@ -49,12 +59,11 @@ class RedisConsumer(Consumer):
         self, count: int, *, max_bytes: int, lease: float, wait: float | None
     ) -> list[Message]:
         deadline = anyio.current_time() + (float("inf") if wait is None else wait)
-        name = self._name_for(lease)
         while True:
             await anyio.lowlevel.checkpoint_if_cancelled()
             await self._store.nodes.lane(self._store.slot)  # connecting can still be cancelled
             with anyio.CancelScope(shield=True):
-                messages, idle = await self._take(name, count, max_bytes)
+                messages, idle = await self._take(min(count, _MOST_MESSAGES), max_bytes, lease)
             left = deadline - anyio.current_time()
             if messages or left <= 0:
                 return messages
@@ -62,14 +71,18 @@ class RedisConsumer(Consumer):
             await self._wait(min(left, due_in / 1000), cursors)
 
     async def settle(self, settlements: Settlements) -> list[Message]:
-        arguments: list[Any] = [message.receipt[0] for message in settlements.accepted]
+        arguments: list[Any] = self._receipts(settlements.accepted)
         for message, history, annotations, delay in settlements.returned:
             state = f"{dump_history(history)} {dump_annotations(annotations)}"
-            arguments += _move("return", message, state, milliseconds(delay))
+            arguments += self._move("return", message, state, milliseconds(delay))
         for message, death, annotations in settlements.buried:
-            arguments += _move("bury", message, dump_annotations(annotations), dump_death(death))
+            arguments += self._move(
+                "bury", message, dump_annotations(annotations), dump_death(death)
+            )
         for message in settlements.released:
-            arguments += _move("release", message, "", "")
+            arguments += self._move("release", message, "", "")
+        if len(arguments) > _MOST_ARGUMENTS and (halves := _halves(settlements)):
+            return [message for half in halves for message in await self.settle(half)]
         trim, accepted = _TRIM[self._store.settings.trim], len(settlements.accepted)
         stale = await self._store.run(
             "settle", self._name, trim, accepted, *arguments, replicate=True
@@ -78,12 +91,11 @@ class RedisConsumer(Consumer):
         return [messages[position] for position in stale]
 
     async def renew(self, messages: Sequence[Message], lease: float) -> list[Message]:
-        receipts = [message.receipt[0] for message in messages]
-        stale = await self._store.run("renew", self._name_for(lease), *receipts)
+        stale = await self._store.run("renew", self._name_for(lease), *self._receipts(messages))
         return [messages[position] for position in stale]
 
     async def mark_alone(self, message: Message) -> Message | None:
-        held = await self._store.run("mark_alone", self._name, message.receipt[0])
+        held = await self._store.run("mark_alone", self._name, *self._receipts([message]))
         return message if held else None
 
     async def close(self) -> None:
@@ -91,9 +103,23 @@ class RedisConsumer(Consumer):
         await self._store.run("close", self._name)
 
     def _name_for(self, lease: float) -> str:
-        return self._store.consumer_name(self._role.value, self._owner, lease)
+        return self._store.consumer_name(self._role.value, self._owner, lease, self._era)
 
-    async def _take(self, name: str, count: int, max_bytes: int) -> tuple[list[Message], list[Any]]:
+    def _receipts(self, messages: Sequence[Message]) -> list[bytes]:
+        """As the scripts know them. An entry's is void once its era is over."""
+        era = self._era
+        return [
+            receipt[0] if (receipt := message.receipt)[2] == era or len(receipt) == 4 else _VOID
+            for message in messages
+        ]
+
+    def _move(self, action: str, message: Message, first: str, second: str | int) -> Command:
+        fields = () if len(message.receipt) == 4 else message.receipt[1]  # a copy is stored
+        return action, *self._receipts([message]), first, second, len(fields), *fields
+
+    async def _take(
+        self, count: int, max_bytes: int, lease: float
+    ) -> tuple[list[Message], list[Any]]:
         """Messages, or else what `_wait` needs."""
         store = self._store
         if self._watch is not None and self._watch.done():
@@ -101,8 +127,9 @@ class RedisConsumer(Consumer):
         # Messages leased in a reply that never came would be passed by newer ones, so a sole
         # consumer then starts over from the oldest that is unsettled.
         start_over, self._missed_reply = self._missed_reply, True
+        name = self._name_for(lease)
         token = f"{name}:{next(self._serials)}"
-        copies, entries, more, term, *idle = await store.run(
+        copies, entries, more, term, self._era, *idle = await store.run(
             "take", name, token, count, max(max_bytes, 1), int(start_over)
         )
         self._missed_reply = False
@@ -112,11 +139,27 @@ class RedisConsumer(Consumer):
         if more:
             # What is leased already must be returned; a lasting fault will meet the next call.
             with suppress(BrokerError):
-                group = ("GROUP", store.group, name, "COUNT", more)
-                if reply := await store.ask("XREADGROUP", *group, "STREAMS", store.queue, ">"):
-                    entries += reply[0][1]
+                await self._read_on(entries, more, max_bytes, lease)
+        for entry in entries:
+            entry.append(self._era)
         messages = self._reader.first_deliveries(entries)
         return (self._reader.redeliveries(copies) + messages if copies else messages), idle
+
+    async def _read_on(self, entries: list[Receipt], count: int, room: int, lease: float) -> None:
+        """Add up to `count` entries, leased outside a script."""
+        store = self._store
+        group = "GROUP", store.group, self._name_for(lease)
+        while room > 0:
+            step = min(count, _LONGEST_READ)
+            reply = await store.ask(
+                "XREADGROUP", *group, "COUNT", step, "STREAMS", store.queue, ">"
+            )
+            read = reply[0][1] if reply else []
+            entries += read
+            count -= step
+            if not count or len(read) < step:
+                return
+            room -= sum(len(field) for _, fields in read for field in fields)
 
     async def _wait(self, seconds: float, cursors: list[bytes]) -> None:
         """Until the bell rings, the stream grows (if it has a cursor), or the time has passed."""
@@ -150,8 +193,13 @@ class RedisConsumer(Consumer):
         self._watcher = self._watch = None
 
 
-def _move(action: str, message: Message, first: str, second: str | int) -> tuple[Any, ...]:
-    receipt, fields, *is_copy = message.receipt
-    if is_copy:
-        return action, receipt, first, second, 0
-    return action, receipt, first, second, len(fields), *fields
+def _halves(settlements: Settlements) -> list[Settlements]:
+    """Empty if there is only one message."""
+    everyone = list(dict.fromkeys(map(id, settlements.messages())))
+    first = set(everyone[: len(everyone) // 2])
+    if not first:
+        return []
+    return [
+        settlements.of(lambda message: id(message) in first),
+        settlements.of(lambda message: id(message) not in first),
+    ]

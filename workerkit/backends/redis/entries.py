@@ -15,7 +15,7 @@ _LABEL = b"x-workerkit"
 _FORMAT = "1"
 _HEADER_TYPES = (str, bytes, int, float, type(None))
 
-# [ID, fields] as Redis returns an entry, or for a copy [its receipt, fields, ID, state].
+# [ID, fields, the consumer's era] for an entry, or for a copy [its receipt, fields, ID, state].
 Receipt = list[Any]
 
 

@@ -20,6 +20,7 @@ from workerkit.errors import BrokerError, ConfigError, ErrorKind
 # In the order of lua/queue.lua.
 _QUEUE_KEYS = ("meta", "delayed", "large", "bell")
 _GROUP_KEYS = ("control", "entries", "states", "due", "leases", "holders", "alone", "dead")
+_HELPER_NAME = re.compile(rf"(.+?):({'|'.join(_QUEUE_KEYS)}|[^:]+:({'|'.join(_GROUP_KEYS)}))")
 _HASH_TAG = re.compile(r"[^{]*\{([^}]+)\}")
 _REDIRECTS = 200
 _MIGRATION_PAUSE = 0.05
@@ -34,6 +35,15 @@ def key_prefix(queue: str) -> str:
     """The start of a helper key, which puts it in the stream's Cluster slot."""
     tag = _HASH_TAG.match(queue)
     return f"{{{tag[1]}}}{queue}:" if tag else f"{{{queue}}}:"
+
+
+def _owner_of(key: str) -> str | None:
+    """The queue that has a helper key of this name, if any could."""
+    if not (helper := _HELPER_NAME.fullmatch(key)):
+        return None
+    start = helper[1]
+    queues = start[1:-1], start.partition("}")[2]
+    return next((queue for queue in queues if queue and key_prefix(queue) == f"{start}:"), None)
 
 
 @cache
@@ -60,15 +70,21 @@ class Store:
                 f"queue {queue!r} cannot be used on a Redis Cluster: a '}}' in its name must "
                 "close a hash tag, as in '{shop}.orders'"
             )
+        if owner := _owner_of(queue):
+            raise ConfigError(
+                f"queue {queue!r} cannot be used on Redis: queue {owner!r} has a key of that name"
+            )
         self.bell = f"{prefix}bell"
         shared = [queue, *(prefix + key for key in _QUEUE_KEYS)]
-        own = [f"{prefix}{self.group}:{key}" for key in _GROUP_KEYS]
+        # Without a colon, a group cannot pass for the end of another queue's name.
+        group = self.group.replace("%", "%25").replace(":", "%3A")
+        own = [f"{prefix}{group}:{key}" for key in _GROUP_KEYS]
         self._send_keys = (len(shared), *(key.encode() for key in shared))
         self._all_keys = (len(shared + own), *(key.encode() for key in shared + own))
 
-    def consumer_name(self, role: str, owner: str, lease: float) -> str:
+    def consumer_name(self, role: str, owner: str, lease: float, era: int = 0) -> str:
         """See lua/group.lua."""
-        return f"workerkit:{role}:{owner}:{milliseconds(lease)}"
+        return f"workerkit:{role}:{owner}:{milliseconds(lease)}:{era}"
 
     async def send(self, arguments: Command, outgoing: Outgoing) -> None:
         await self._run("send", self._send_keys + arguments, self.settings.replicas, outgoing)

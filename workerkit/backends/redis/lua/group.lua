@@ -5,17 +5,32 @@
 -- by its first receipt, no other group sees a retry, and no delay holds up trimming.
 --
 -- A receipt is the ID for a first delivery, and "COPY TOKEN" for any other. A consumer is named
--- "workerkit:ROLE:OWNER:LEASE", which lets anyone tell when its entries are overdue. A token is
+-- "workerkit:ROLE:OWNER:LEASE:ERA", which lets anyone tell when its entries are overdue. A token is
 -- such a name and a serial number.
+--
+-- An ID can be delivered again after a failover, or in a group or stream that was made again. So
+-- its receipt is good only for the owner that it is pending for, and only in that era: see take.lua.
 
 local group, name = ARGV[1], ARGV[2]
 local FRESH = '0,0,0,0,0,0,0'
 
 local function parse(consumer)
-  local role, owner, lease = consumer:match('^workerkit:(%a+):(%x+):(%d+)')
-  return role, owner, tonumber(lease)
+  local role, owner, lease, era = consumer:match('^workerkit:(%a+):(%x+):(%d+):(%d+)')
+  return role, owner, tonumber(lease), tonumber(era)
 end
-local role, owner, lease = parse(name)
+local role, owner, lease, era = parse(name)
+
+local function is_mine(consumer)
+  local _, its_owner, _, its_era = parse(consumer)
+  return its_owner == owner and its_era == era
+end
+
+local function precedes(a, b)
+  local a_ms, a_sequence = a:match('(%d+)-(%d+)')
+  local b_ms, b_sequence = b:match('(%d+)-(%d+)')
+  if a_ms == b_ms then a, b = a_sequence, b_sequence else a, b = a_ms, b_ms end
+  return #a < #b or (#a == #b and a < b)
+end
 
 local function records(rows)
   for i, row in ipairs(rows) do
@@ -54,11 +69,11 @@ local function check_by(moment)
   end
 end
 
-local function pending(id)
+local function pending(...)
   -- An error means that the group is gone, and its leases with it.
-  local reply = redis.pcall('XPENDING', stream, group, id, id, 1)
+  local reply = redis.pcall('XPENDING', stream, group, ...)
   if reply.err and not reply.err:find('NOGROUP') then error(reply) end
-  return reply[1]
+  return reply
 end
 
 -- The fence. Returns the ID or copy if the receipt is still good, and whether it is a copy.
@@ -69,9 +84,9 @@ local function held(receipt)
     if role == 'poll' and tonumber(call('ZSCORE', leases, copy)) <= now then return end
     return copy, true
   end
-  local found = pending(receipt)
-  if not found then return end
-  if role == 'poll' and found[3] > (select(3, parse(found[2])) or lease) then return end
+  local found = pending(receipt, receipt, 1)[1]
+  if not found or not is_mine(found[2]) then return end
+  if role == 'poll' and found[3] > select(3, parse(found[2])) then return end
   return receipt, false
 end
 

@@ -2,7 +2,7 @@
 --
 -- For all groups:
 local stream = KEYS[1]   -- QUEUE                  stream  each published message, once
-local meta = KEYS[2]     -- {QUEUE}:meta           hash    format, made, grouped, serial
+local meta = KEYS[2]     -- {QUEUE}:meta           hash    see below
 local delayed = KEYS[3]  -- {QUEUE}:delayed        zset    serial and fields -> when to append them
 local large = KEYS[4]    -- {QUEUE}:large          zset    "ID SIZE" of big entries -> time in ID
 local bell = KEYS[5]     -- {QUEUE}:bell           stream  one entry; a new one wakes all who wait
@@ -16,6 +16,10 @@ local holders = KEYS[11] -- {QUEUE}:GROUP:holders  hash    copy that is held -> 
 local alone = KEYS[12]   -- {QUEUE}:GROUP:alone    set     IDs and copies that run alone
 local dead = KEYS[13]    -- {QUEUE}:GROUP:dead     stream  entry, annotations, death
 --
+-- `meta` has the format and a serial number; `made` if workerkit made the stream, and `fresh` until
+-- it gets a group; `groups`, our subscribers; `last`, the ID of our newest entry; and `mixed`, the
+-- ID of our first entry after the newest of another producer's.
+--
 -- Times are the server's, in milliseconds. A script that fails is not rolled back, so each one
 -- writes a message to its new place before it removes it from the old.
 
@@ -24,7 +28,7 @@ local FORMAT = '1'
 local LABEL = 'x-workerkit'
 local LARGE = 65536
 
-local format, made = unpack(call('HMGET', meta, 'format', 'made'))
+local format, made, last = unpack(call('HMGET', meta, 'format', 'made', 'last'))
 if format and format ~= FORMAT then
   return redis.error_reply('FORMAT it is stored in format ' .. format ..
     ', and this workerkit reads format ' .. FORMAT)
@@ -52,18 +56,31 @@ local function size_of(fields)
   return size
 end
 
-local function append(body_field, body, label)
-  local id = call('XADD', stream, '*', body_field, body, LABEL, label)
-  local size = #body + #label
-  if size >= LARGE then call('ZADD', large, id:match('%d+'), id .. ' ' .. size) end
+-- Whether the stream ends in another producer's entry. If not, asking reads no entry.
+local function ends_foreign()
+  return call('XRANGE', stream, last and '(' .. last or '-', '+', 'COUNT', 1)[1] ~= nil
+end
+
+-- `entry(i)` gives the body field, the body and the label of each.
+local function append(count, entry)
+  local mixed = ends_foreign()
+  for i = 1, count do
+    local body_field, body, label = entry(i)
+    last = call('XADD', stream, '*', body_field, body, LABEL, label)
+    local size = #body + #label
+    if size >= LARGE then call('ZADD', large, last:match('%d+'), last .. ' ' .. size) end
+    if mixed and i == 1 then call('HSET', meta, 'mixed', last) end
+  end
+  call('HSET', meta, 'last', last)
 end
 
 -- Call before the stream is written to. Returns whether it exists already.
 local function stamp()
   local exists = call('EXISTS', stream) == 1
   if not exists then
-    call('HSET', meta, 'format', FORMAT, 'made', 1)
-    call('HDEL', meta, 'grouped')
+    call('HSET', meta, 'format', FORMAT, 'made', 1, 'fresh', 1)
+    call('HDEL', meta, 'last', 'mixed')
+    last = nil
   elseif not format then
     call('HSET', meta, 'format', FORMAT)
   end

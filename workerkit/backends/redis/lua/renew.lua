@@ -20,7 +20,7 @@ for i = 3, #ARGV do
     call('XCLAIM', stream, group, name, 0, key, 'JUSTID')
   else
     -- XCLAIM would drop a deleted entry's lease. An empty read shows that its holder is alive.
-    call('XREADGROUP', 'GROUP', group, pending(key)[2], 'STREAMS', stream, LAST_ID)
+    call('XREADGROUP', 'GROUP', group, pending(key, key, 1)[1][2], 'STREAMS', stream, LAST_ID)
   end
 end
 if #stale < #ARGV - 2 then check_by(after(lease)) end

@@ -6,7 +6,7 @@ local count = (#ARGV - 3) / 2
 
 stamp()
 if delay == 0 then
-  for i = 4, 3 + count do append(body_field, ARGV[i + count], label .. ARGV[i]) end
+  append(count, function(i) return body_field, ARGV[3 + count + i], label .. ARGV[3 + i] end)
   return count
 end
 

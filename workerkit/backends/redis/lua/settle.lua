@@ -38,13 +38,6 @@ local function move(action, key, is_copy, first, second, fields)
   soonest = math.min(soonest, at)
 end
 
-local function precedes(a, b)
-  local a_ms, a_sequence = a:match('(%d+)-(%d+)')
-  local b_ms, b_sequence = b:match('(%d+)-(%d+)')
-  if a_ms == b_ms then a, b = a_sequence, b_sequence else a, b = a_ms, b_ms end
-  return #a < #b or (#a == #b and a < b)
-end
-
 local function oldest_unsettled(found)
   if found.pending > 0 then return call('XPENDING', stream, found.name, '-', '+', 1)[1][1] end
   local ms, sequence = found['last-delivered-id']:match('(%d+)-(%d+)')
@@ -66,20 +59,32 @@ end
 
 ignore_memory_limit()
 local any_alone = call('EXISTS', alone) == 1
--- XACK is its own fence, unless a poller's lease may have run out.
-local in_time = role ~= 'poll' or now < check_at
 local accepted = tonumber(ARGV[4])
 
+-- Entries are mostly accepted in order, so one look at the pending list fences nearly all.
+local known, acknowledged = {}, {}
+if accepted > 0 and ARGV[5]:byte() < 64 then
+  for _, row in ipairs(pending(ARGV[5], '+', accepted, name)) do
+    known[row[1]] = role ~= 'poll' or row[3] <= lease
+  end
+end
+local function acknowledge()
+  if #acknowledged > 0 then call('XACK', stream, group, unpack(acknowledged)) end
+  acknowledged = {}
+end
 for i = 5, 4 + accepted do
   local key, is_copy = ARGV[i], false
-  if in_time and key:byte() < 64 then
-    if call('XACK', stream, group, key) == 0 then key = nil end
+  if known[key] then
+    known[key], acknowledged[#acknowledged + 1] = false, key
+    if #acknowledged == 1000 then acknowledge() end -- `unpack` fails near 8,000
   else
+    if known[key] == false then acknowledge() end -- it may be here twice
     key, is_copy = held(key)
     if key then remove(key, is_copy) end
   end
   if not key then stale[#stale + 1] = i - 5 elseif any_alone then call('SREM', alone, key) end
 end
+acknowledge()
 
 local i, position = 5 + accepted, accepted
 local expected = i <= #ARGV and first_score(due)

@@ -1,12 +1,12 @@
 -- Leases what is ready: lost messages, then retries, then the stream. Keys: see queue.lua.
 -- ARGV: group, consumer, token, count, bytes, '1' to start a new term of a sole consumer.
--- Returns {copies, entries, how many more entries to read, term}, and if it leased nothing, also
--- {time until something is due, the bell's last ID, the group's last ID unless it stands by}.
+-- Returns {copies, entries, how many more entries to read, term, era}, and if it leased nothing,
+-- also {time until something is due, the bell's last ID, the group's last ID unless it stands by}.
 --
 -- Passing entries through Lua costs several times what reading them does, so this takes only
 -- enough to judge their size, and the client reads the rest with a plain XREADGROUP. That is
--- not done for another producer's entries, whose large ones are not announced, nor for a sole
--- consumer, which only here is known to be the active one.
+-- not done while another producer's entries lie ahead, whose large ones are not announced, nor for
+-- a sole consumer, which only here is known to be the active one.
 
 local token, count, bytes = ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5])
 local SAMPLE = 4     -- entries whose size stands for those after them
@@ -17,7 +17,7 @@ local term = 0
 local function nothing_until(moment, cursor)
   local rung = call('XREVRANGE', bell, '+', '-', 'COUNT', 1)[1]
   local wait = math.max(0, math.min(moment - now, HORIZON))
-  return { {}, {}, 0, term, wait, rung and rung[1] or '0-0', cursor }
+  return { {}, {}, 0, term, era, wait, rung and rung[1] or '0-0', cursor }
 end
 
 -- Iterates over a consumer's entries that have been idle this long, fetching them in pages.
@@ -85,11 +85,11 @@ local function append_delayed()
   while wanted > 0 and room > 0 do
     local members = call('ZRANGEBYSCORE', delayed, '-inf', now, 'LIMIT', 0, CHUNK)
     if #members == 0 then return end
-    for _, member in ipairs(members) do
-      append(cmsgpack.unpack(member:sub(17)))
-      call('ZREMRANGEBYRANK', delayed, 0, 0)
-      wanted, room = wanted - 1, room - #member
-    end
+    append(#members, function(i)
+      wanted, room = wanted - 1, room - #members[i]
+      return cmsgpack.unpack(members[i]:sub(17))
+    end)
+    call('ZREMRANGEBYRANK', delayed, 0, #members - 1)
   end
 end
 
@@ -105,6 +105,24 @@ local function fitting(id, largest)
   return limit
 end
 
+local function only_ours_after(id)
+  local mixed = call('HGET', meta, 'mixed')
+  return not (mixed and precedes(id, mixed)) and not ends_foreign()
+end
+
+-- A first consumer of this era has no entry to its name, so any receipt for one is void. A new
+-- era keeps those from passing for the receipts of entries that come with the same IDs.
+local function enrol()
+  if call('XGROUP', 'CREATECONSUMER', stream, group, name) == 0 then return end
+  for _, consumer in ipairs(consumers()) do
+    if consumer.name ~= name and is_mine(consumer.name) then return end
+  end
+  call('XGROUP', 'DELCONSUMER', stream, group, name)
+  era = era + 1
+  name = name:gsub('%d+$', era)
+  call('XGROUP', 'CREATECONSUMER', stream, group, name)
+end
+
 local function lease_entries()
   local taken, step, largest, hand_over = {}, 1, 1, role ~= 'sole'
   while true do
@@ -118,7 +136,14 @@ local function lease_entries()
     end
     if #read < step then return taken, 0 end
     local more = fitting(taken[#taken][1], largest)
-    if more == 0 or (hand_over and #taken >= SAMPLE and more > CHUNK) then return taken, more end
+    if more == 0 then return taken, 0 end
+    if hand_over and #taken >= SAMPLE and more > CHUNK then
+      hand_over = only_ours_after(taken[#taken][1])
+      if hand_over then
+        -- No more than are there now: nothing is known of those to come.
+        return taken, math.min(more, find_group().lag or call('XLEN', stream))
+      end
+    end
     step = math.min(more, #taken < SAMPLE and SAMPLE - 1 or CHUNK)
   end
 end
@@ -151,12 +176,13 @@ end
 
 local copies, taken, more = lease_copies(), {}, 0
 if count > 0 and bytes > 0 then
+  enrol()
   append_delayed()
   taken, more = lease_entries()
 end
 if #copies + #taken > 0 then
   check_by(after(lease))
-  return { copies, taken, more, term }
+  return { copies, taken, more, term, era }
 end
 local soonest = math.min(check_at, first_score(due), first_score(leases), first_score(delayed))
 if role == 'sole' then soonest = math.min(soonest, now + math.ceil(lease / 3)) end
