@@ -246,13 +246,12 @@ def encode(queue: str, outgoing: Outgoing, now: float) -> list[bytes]:
 def _annotations(marks: dict[str, bytes], record: Record) -> bytes:
     marks[records.KEY] = encoding.encode_string(records.dump(record))
     members = [member for key, value in marks.items() for member in (_symbol(key), value)]
-    mapping: bytes = encoding.encode_map_of_encoded(members)
-    return sections.ANNOTATIONS + mapping
+    return sections.ANNOTATIONS + encoding.encode_map_of_encoded(members)
 
 
 def _symbol(text: str) -> bytes:
     """RabbitMQ allows any text in a symbol, such as a 0-9-1 header's name; the codec, ASCII."""
-    string: bytes = encoding.encode_string(text)
+    string = encoding.encode_string(text)
     return bytes((string[0] - encoding.CODE_STR8 + encoding.CODE_SYM8,)) + string[1:]
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rabbitmq_amqp_python_client import wire  # type: ignore[import-untyped]
-from rabbitmq_amqp_python_client.exceptions import ProtocolError  # type: ignore[import-untyped]
-from rabbitmq_amqp_python_client.wire import encoding  # type: ignore[import-untyped]
+from rabbitmq_amqp_python_client import wire
+from rabbitmq_amqp_python_client.exceptions import ProtocolError
+from rabbitmq_amqp_python_client.wire import encoding
 
 __all__ = ["NULL", "ProtocolError", "decode", "encoding", "items", "pairs", "skip", "wire"]
 
