@@ -26,6 +26,8 @@ from workerkit.text import suggest
 
 State = TypeVar("State", default=None)
 
+_RUNNING_ALREADY = "this app is running already: one `run` can take several queues"
+
 
 class App(Handlers, Generic[State]):
     """Building one and decorating with it do no I/O; the settings are read when first needed.
@@ -144,7 +146,7 @@ class App(Handlers, Generic[State]):
     def worker(self, queues: Collection[str] = ()) -> Worker:
         """The worker that `run` runs, for callers that want to watch it."""
         if self._worker is not None and self._worker.running:
-            raise WorkerkitError("this app is running already")
+            raise WorkerkitError(_RUNNING_ALREADY)
         plan = self.check(queues)
         self._worker = Worker(plan, self._deployment.new_backend().system, self._setting)
         return self._worker
@@ -172,12 +174,15 @@ class App(Handlers, Generic[State]):
 
     @asynccontextmanager
     async def _setting(self, worker: Worker) -> AsyncIterator[Backend]:
-        async with self._connections.use() as connection:
-            connection.host.add_done_callback(lambda _: worker.stop())
-            state: Any
-            async with self.lifespan(self) if self.lifespan else nullcontext() as state:
-                self._state = [state]
-                try:
-                    yield connection.backend
-                finally:
-                    self._state = []
+        if worker is not self._worker:  # both were made before either ran; `stop` would miss it
+            raise WorkerkitError(_RUNNING_ALREADY)
+        state: Any
+        async with (
+            self._connections.use(if_broken=worker.stop) as connection,
+            self.lifespan(self) if self.lifespan else nullcontext() as state,
+        ):
+            self._state = [state]
+            try:
+                yield connection.backend
+            finally:
+                self._state = []

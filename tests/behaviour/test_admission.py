@@ -307,3 +307,24 @@ async def test_wait_raises_the_handlers_failure_and_refuses_to_wait_on_itself(ap
         with pytest.raises(WorkerkitError, match="cannot wait for itself"):
             await delivery.wait()
         assert delivery.done
+
+
+async def test_a_delivery_can_be_waited_for_from_another_threads_loop(local_app, queue):
+    gate, waiting = asyncio.Event(), threading.Event()
+
+    @local_app.handler(queue)
+    async def handle(payload):
+        await gate.wait()
+
+    async def watch(delivery):
+        assert not await delivery.wait(0.01)
+        asyncio.get_running_loop().call_later(0.05, waiting.set)
+        return await delivery.wait(60)
+
+    async with running(local_app):
+        await local_app.publish(queue, 1)
+        [delivery] = await eventually(local_app.subscription(queue).deliveries)
+        watched = asyncio.create_task(asyncio.to_thread(asyncio.run, watch(delivery)))
+        await eventually(waiting.is_set)
+        gate.set()
+        assert await asyncio.wait_for(watched, 30)

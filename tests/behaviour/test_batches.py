@@ -1,4 +1,5 @@
 import asyncio
+from collections import UserList
 
 import pytest
 
@@ -102,3 +103,21 @@ async def test_an_undecodable_item_is_left_out_and_wait_keeps_the_indexes(app, q
     assert numbers == [1, 2]
     assert {(x.body, x.cause) for x in letters} == {(b"?", "undecodable"), (b"2", "discarded")}
     assert [delivery.messages[index].body for index in failure.value.results] == [b"?", b"2"]
+
+
+class LazyRows(UserList):
+    def __len__(self):
+        raise ConnectionError("the cursor is closed")
+
+
+@pytest.mark.parametrize(
+    ("result", "reason"),
+    [(BatchError({0: "no such row"}), "was given a str"), (LazyRows(), "the cursor is closed")],
+    ids=["text", "lazy"],
+)
+async def test_a_result_that_cannot_be_read_is_a_failure(local_app, queue, result, reason):
+    local_app.batch_handler(queue, size=1)(lambda numbers: result)
+    async with running(local_app):
+        await local_app.publish(queue, 1)
+        [letter] = await dead_letters(local_app, queue, 1)
+    assert reason in letter.reason

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import typing
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Annotated, Literal
 
 import pytest
@@ -262,3 +262,45 @@ async def test_the_lifespan_is_entered_by_a_worker_only(memory_url, queue):
 def test_importing_loads_no_command_line_library_or_driver():
     code = "import sys, workerkit; print({'typer', 'rich', 'redis', 'sqlite3'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("culprit", ["handler", "inner around"])
+async def test_an_around_cannot_swallow_a_failure(local_app, queue, plain, culprit):
+    def fail(argument):
+        raise KeyError(culprit)
+
+    async def fail_async(payload):
+        fail(payload)
+
+    local_app.around(lambda message: suppress(Exception))
+    if culprit == "inner around":
+        local_app.around(fail)
+    local_app.handler(queue)(fail if plain else fail_async)
+    async with running(local_app):
+        await local_app.publish(queue, 1)
+        [letter] = await dead_letters(local_app, queue, 1)
+    assert culprit in letter.reason
+
+
+def yields(argument):
+    yield
+
+
+@pytest.mark.parametrize(
+    ("decorator", "function", "complaint"),
+    [
+        ("around", yields, "put @contextmanager"),
+        ("around", asyncio.sleep, "gives no context manager"),
+        ("on_create", yields, "is a generator"),
+        ("on_dead_letter", lambda: None, "must take one argument"),
+        ("on_error", lambda subscription, error: None, "must take one argument"),
+    ],
+)
+def test_a_hook_or_around_that_cannot_work_stops_start_up(
+    local_app, decorator, function, complaint
+):
+    local_app.handler("orders")(print)
+    getattr(local_app, decorator)(function)
+    with pytest.raises(ConfigError, match=complaint):
+        local_app.check()

@@ -131,3 +131,14 @@ async def test_misuse_is_explained(local_app, queue):
         [message] = await polled.poll()
     with pytest.raises(WorkerkitError, match="inside the `async with app:`"):
         await message.settle(Accept())
+
+
+async def test_concurrent_polls_share_the_messages_and_are_settled_together(app, queue, polled):
+    await app.publish_many(queue, range(200))
+    messages = []
+    while len(messages) < 200:
+        for some in await asyncio.gather(*(polled.poll(7, timeout=0.2) for _ in range(8))):
+            messages += some
+    await asyncio.gather(polled.settle(messages, Accept()), polled.settle(messages[::-1], Accept()))
+    assert sorted(int(message.body) for message in messages) == list(range(200))
+    await assert_empty(app, queue)

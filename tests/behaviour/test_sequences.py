@@ -158,3 +158,45 @@ async def test_a_standby_takes_over_in_order(new_app, queue, retrying):
             await standby.expect("a", *range(10, 30))
             await dead_letters(standby.app, queue, 0)
     assert active.log["a"] == list(range(11 if retrying else 10))
+
+
+async def test_a_slow_dead_letter_hook_does_not_cost_more_held_messages(app, queue):
+    feed = Feed(app, queue, prefetch=20, concurrency=1)
+    entered, gate = asyncio.Event(), asyncio.Event()
+
+    @app.on_dead_letter
+    async def slow(event):
+        entered.set()
+        await gate.wait()
+
+    async with running(app):
+        await feed.send("A", 1, *range(3, 23))
+        await entered.wait()
+        await asyncio.sleep(0.3)
+        gate.set()
+        await dead_letters(app, queue, 2)
+
+
+async def test_a_gaps_hooks_finish_before_destroy(app, queue):
+    feed = Feed(app, queue)
+    app.on_destroy(lambda event: feed.log["A"].append("destroy"))
+
+    @app.on_gap
+    async def stop_meanwhile(event):
+        app.stop()
+        await asyncio.sleep(0.2)
+
+    async with running(app) as run:
+        await feed.send("A", 1, 3)
+        await run
+    assert feed.log["A"] == [1, ("gap", 2, 3), "recap?", (Quality.STALE, "gap"), "destroy"]
+
+
+async def test_a_batch_that_cannot_grow_does_not_wait(app, queue):
+    batches = []
+    app.batch_handler(queue, wait="10m", sequence={"header": "seq"})(batches.append)
+    async with running(app):
+        for number in range(3):
+            await app.publish(queue, number, headers={"seq": number})
+        await eventually(lambda: len(batches) == 3, 10)
+    assert batches == [[0], [1], [2]]

@@ -82,9 +82,14 @@ class Connections:
             await connection.close()
 
     @asynccontextmanager
-    async def use(self) -> AsyncIterator[Connection]:
+    async def use(self, if_broken: Callable[[], None]) -> AsyncIterator[Connection]:
+        def tell(_: object) -> None:
+            if_broken()
+
         connection = await self.acquire()
+        connection.host.add_done_callback(tell)
         try:
             yield connection
         finally:
+            connection.host.remove_done_callback(tell)
             await self.release()

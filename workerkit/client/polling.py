@@ -10,6 +10,7 @@ from typing import Any
 import anyio
 
 from workerkit.backends import Backend, Consumer, Role
+from workerkit.clock import Signal
 from workerkit.durations import Duration, seconds, spell
 from workerkit.errors import BrokerError, ErrorKind, LeaseLost, WorkerkitError
 from workerkit.message import FRESH, Envelope, Holder, Message
@@ -41,19 +42,30 @@ class Poller:
         self._backend = backend
         self._idle: defaultdict[str, list[_Leases]] = defaultdict(list)
         self._all: list[_Leases] = []
+        self._under_way: set[anyio.CancelScope] = set()
+        self._ended = Signal()
 
     async def poll(self, queue: str, policy: Policy, poll: Poll) -> list[Message]:
         if not self._idle[queue]:
             self._all.append(_Leases(self._backend, queue, policy))
             self._idle[queue].append(self._all[-1])
         leases = self._idle[queue].pop()
+        scope = anyio.CancelScope()
+        self._under_way.add(scope)
         try:
-            return await leases.take(poll)
+            with scope:
+                return await leases.take(poll)
         finally:
             self._idle[queue].append(leases)
+            self._under_way.remove(scope)
+            self._ended.notify()
+        raise WorkerkitError(f"the `async with app:` ended during a poll of {queue!r}")
 
     async def close(self) -> None:
         with anyio.move_on_after(3):
+            for scope in self._under_way:
+                scope.cancel()
+            await self._ended.until(lambda: not self._under_way)
             for leases in self._all:
                 leases.closed = True
             for leases in self._all:
@@ -161,7 +173,7 @@ class _Leases:
         kind = outcome if isinstance(outcome, type) else type(outcome)
         if not issubclass(kind, Outcome):
             raise TypeError(f"expected Accept, Discard, Requeue or Retry, got {kind.__name__}")
-        messages = list(dict.fromkeys(messages))
+        messages = [m for m in dict.fromkeys(messages) if m.holder is self]
         settlements = Settlements()
         if kind is Accept:
             settlements.accepted += map(_original, messages)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from contextvars import ContextVar
 from enum import Enum, auto
 from types import MappingProxyType
@@ -9,7 +10,6 @@ from types import MappingProxyType
 import anyio
 from opentelemetry.trace import Span
 
-from workerkit.clock import Signal
 from workerkit.durations import Duration, seconds
 from workerkit.errors import WorkerkitError
 from workerkit.message import Message
@@ -35,7 +35,7 @@ class Call:
     task: "asyncio.Task[None] | None" = None  # while it can be interrupted
     span: Span | None = None
     # These are set once a user has a handle on it.
-    finished: Signal | None = None
+    finished: Future[None] | None = None  # this kind, as any thread's loop may wait for it
     failure: BaseException | None = None
 
     def __init__(self, messages: Sequence[Message]) -> None:
@@ -53,15 +53,18 @@ class Call:
         if self.interruption is None and not self.done:
             self.interruption = reason
             if (task := self.task) is not None:
-                task.get_loop().call_soon_threadsafe(self._cancel_task)
+                task.get_loop().call_soon_threadsafe(self.cancel_task)
 
-    def _cancel_task(self) -> None:
+    def cancel_task(self) -> None:
         # By now the task may have gone on to another call, which must not be hit.
         if self.task is not None:
             self.task.cancel()
 
     def watched(self) -> "Call":
-        self.finished = self.finished or Signal()
+        if self.finished is None:
+            finished: Future[None] = Future()
+            finished.set_running_or_notify_cancel()  # so that a waiter who leaves cannot cancel it
+            vars(self).setdefault("finished", finished)  # two threads may be here at once
         return self
 
     @property
@@ -76,7 +79,8 @@ class Call:
             raise WorkerkitError("a delivery cannot wait for itself; check `is_current` first")
         assert self.finished is not None
         with anyio.move_on_after(None if timeout is None else seconds(timeout)):
-            await self.finished.until(lambda: self.done)
+            if not self.done:
+                await asyncio.wrap_future(self.finished)
         if isinstance(self.failure, Exception):
             raise self.failure
         if self.failure is not None:

@@ -65,6 +65,7 @@ class Dispatcher:
         self._owner = owner
         self._timeout = settings.timeout or inf
         self._halted = False
+        self._waiting_for_calls = False
         self._suspects: deque[Message] = deque()
         self._regulated = Signal()
 
@@ -74,7 +75,7 @@ class Dispatcher:
             self.breaker = Breaker(plan.name, settings.breaker, clock, owner.on_breaker_change)
         self.batcher: Batcher | None = None
         if plan.handler.batch:
-            self.batcher = Batcher(settings.size, settings.wait, clock, self._submit)
+            self.batcher = Batcher(plan.batch_size, settings.wait, clock, self._submit)
 
         executor = Executor(plan.handler, plan.arounds, telemetry, owner)
         kind: Callable[..., Pool] = TaskPool if plan.handler.is_async else ThreadPool
@@ -83,6 +84,7 @@ class Dispatcher:
         isolation.tenants.append(self)
 
     def start(self, tasks: TaskGroup) -> None:
+        self._tasks = tasks
         self.pool.open()
         tasks.start_soon(self._run_suspects_forever)
         if self._plan.settings.timeout:
@@ -132,7 +134,7 @@ class Dispatcher:
 
     def close_batch(self) -> list[Call]:
         """The batch that is still gathering, if only that has kept it from starting."""
-        tripped = self.breaker and self.breaker.limit is not None
+        tripped = self._waiting_for_calls or (self.breaker and self.breaker.limit is not None)
         full = self.pool.outstanding >= self._plan.settings.concurrency
         if not self.batcher or not self.batcher.open or tripped or full or self._isolation.wanted:
             return []
@@ -144,13 +146,26 @@ class Dispatcher:
         self._halted = halted
         self.regulate()
 
+    def wait_for_running_calls(self) -> None:
+        """Start nothing until the calls that run now have ended."""
+
+        async def go_on_afterwards() -> None:
+            await self.pool.idle()
+            self._waiting_for_calls = False
+            self.regulate()
+
+        if self.pool.outstanding and not self._waiting_for_calls:
+            self._waiting_for_calls = True
+            self.regulate()
+            self._tasks.start_soon(go_on_afterwards)
+
     def regulate(self) -> None:
         self.pool.limit(0 if self._isolation.wanted else self._limit)
         self._regulated.notify()
 
     @property
     def _limit(self) -> int | None:
-        if self._halted:
+        if self._halted or self._waiting_for_calls:
             return 0
         return self.breaker.limit if self.breaker else None
 

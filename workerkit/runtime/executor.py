@@ -18,7 +18,7 @@ from workerkit.errors import ConfigError
 from workerkit.events import Subscription
 from workerkit.message import Message
 from workerkit.runtime.call import Call, current_call
-from workerkit.runtime.handler import Handler, name_of
+from workerkit.runtime.handler import Handler, is_async, is_generator, name_of
 from workerkit.runtime.telemetry import QueueTelemetry
 
 Around = Callable[[Message], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
@@ -26,6 +26,11 @@ Around = Callable[[Message], AbstractContextManager[Any] | AbstractAsyncContextM
 
 def check_arounds(arounds: Sequence[Around], handler: Handler) -> None:
     for around in arounds:
+        if is_generator(around) or is_async(around):
+            raise ConfigError(
+                f"the `around` {name_of(around)} gives no context manager: put @contextmanager or "
+                "@asynccontextmanager below @app.around, on a function that yields once"
+            )
         if not handler.is_async and inspect.isasyncgenfunction(inspect.unwrap(around)):
             raise ConfigError(
                 f"the async `around` {name_of(around)} cannot be entered in the thread of the "
@@ -57,14 +62,18 @@ class Executor:
                 call.result = result if result is None else await _awaited(result)
                 return
             async with AsyncExitStack() as stack:
-                stack.enter_context(self._telemetry.process(call))
-                for around in self._arounds:
-                    manager = around(call.decoded[0])
-                    if isinstance(manager, AbstractAsyncContextManager):
-                        await stack.enter_async_context(manager)
-                    else:
-                        stack.enter_context(manager)
-                call.result = await _awaited(self._handler.function(*arguments))
+                try:
+                    stack.enter_context(self._telemetry.process(call))
+                    for around in self._arounds:
+                        manager = around(call.decoded[0])
+                        if isinstance(manager, AbstractAsyncContextManager):
+                            await stack.enter_async_context(manager)
+                        else:
+                            stack.enter_context(manager)
+                    call.result = await _awaited(self._handler.function(*arguments))
+                except BaseException as error:
+                    call.result = error  # a failure still, if a wrapper swallows it
+                    raise
         except BaseException as error:
             call.result = error
 
@@ -79,10 +88,14 @@ class Executor:
                 call.result = result if result is None else _awaited_on(loop, call, result)
                 return
             with ExitStack() as stack:
-                stack.enter_context(self._telemetry.process(call))
-                for around in self._arounds:
-                    stack.enter_context(around(call.decoded[0]))  # type: ignore[arg-type]
-                call.result = _awaited_on(loop, call, self._handler.function(*arguments))
+                try:
+                    stack.enter_context(self._telemetry.process(call))
+                    for around in self._arounds:
+                        stack.enter_context(around(call.decoded[0]))  # type: ignore[arg-type]
+                    call.result = _awaited_on(loop, call, self._handler.function(*arguments))
+                except BaseException as error:
+                    call.result = error
+                    raise
         except BaseException as error:
             call.result = error
 

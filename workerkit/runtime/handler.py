@@ -35,8 +35,7 @@ class Registration:
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise self.error("is not callable")
-        target = _target(self.function)
-        if inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):
+        if is_generator(self.function):
             raise self.error("is a generator, whose body would never run: remove `yield`")
         if self.decode is not None and (not callable(self.decode) or is_async(self.decode)):
             raise self.error("needs a plain function as `decode`")
@@ -67,7 +66,7 @@ class Handler:
         wanted: list[int] = []
         keywords: list[str] = []
         skipped = False
-        for parameter in _parameters(registration.function):
+        for parameter in signature_of(registration.function).parameters.values():
             want = self._want(parameter, has_payload=_PAYLOAD in wanted)
             if want is None:
                 skipped = True
@@ -140,6 +139,11 @@ def is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(_target(function))
 
 
+def is_generator(function: Callable[..., Any]) -> bool:
+    target = _target(function)
+    return inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target)
+
+
 def name_of(function: Callable[..., Any]) -> str:
     return getattr(_target(function), "__qualname__", repr(function))
 
@@ -152,14 +156,12 @@ def _target(function: Callable[..., Any]) -> Callable[..., Any]:
     return function if plain or not callable(function) else type(function).__call__
 
 
-def _parameters(function: Callable[..., Any]) -> Sequence[Parameter]:
+def signature_of(function: Callable[..., Any], **options: Any) -> inspect.Signature:
     if sys.version_info >= (3, 14):
         from annotationlib import Format
 
-        signature = inspect.signature(function, annotation_format=Format.FORWARDREF)
-    else:
-        signature = inspect.signature(function)
-    return list(signature.parameters.values())
+        options["annotation_format"] = Format.FORWARDREF
+    return inspect.signature(function, **options)
 
 
 def _item_of(hint: Any) -> Any:

@@ -10,8 +10,9 @@ import anyio.lowlevel
 import anyio.to_thread
 
 from workerkit.clock import Signal
+from workerkit.errors import ConfigError
 from workerkit.events import Event
-from workerkit.runtime.handler import is_async, name_of
+from workerkit.runtime.handler import is_async, is_generator, name_of, signature_of
 from workerkit.runtime.reports import log_error
 
 
@@ -21,16 +22,34 @@ class Hook(NamedTuple):
     function: Callable[[Any], Any]
 
 
+def check_hook(hook: Hook) -> None:
+    """Some hooks first run in an emergency, which is a bad time to learn that they cannot."""
+    function, name = hook.function, f"the {hook.event} hook {name_of(hook.function)}"
+    if is_generator(function):
+        raise ConfigError(f"{name} is a generator, whose body would never run: remove `yield`")
+    try:
+        signature_of(function, follow_wrapped=False).bind("event")
+    except TypeError:
+        raise ConfigError(f"{name} must take one argument, the event") from None
+    except ValueError:
+        pass  # a built-in, with no signature to check
+
+
 class Hooks:
     def __init__(self, hooks: Sequence[Hook], progressed: Signal) -> None:
         self._hooks = hooks
         self._posted: deque[tuple[str, Event]] = deque()
         self._has_posted = Signal()
-        self.progressed = progressed
+        self._progressed = progressed
+        self._apart = 0  # runs of hooks that do not go through `post`
 
     @property
     def backlog(self) -> int:
         return len(self._posted)
+
+    @property
+    def pending(self) -> bool:
+        return bool(self._posted or self._apart)
 
     def wants(self, name: str) -> bool:
         return any(hook.event == name for hook in self._hooks)
@@ -41,15 +60,23 @@ class Hooks:
             self._posted.append((name, event))
             self._has_posted.notify()
 
-    async def flush(self) -> None:
-        await self.progressed.until(lambda: not self._posted)
+    def begin_apart(self) -> None:
+        """Count as `pending` some hooks that the caller will `call` itself, until `end_apart`."""
+        self._apart += 1
+
+    def end_apart(self) -> None:
+        self._apart -= 1
+        self._progressed.notify()
+
+    async def idle(self) -> None:
+        await self._progressed.until(lambda: not self.pending)
 
     async def serve_forever(self) -> None:
         while True:
             await self._has_posted.until(lambda: self._posted)
             await self.call(*self._posted[0])
             self._posted.popleft()
-            self.progressed.notify()
+            self._progressed.notify()
 
     async def call(self, name: str, event: Event) -> object:
         """Call the hooks now. Returns the last answer that was not None."""

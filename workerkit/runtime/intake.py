@@ -112,6 +112,10 @@ class Intake:
         await self._link.greeted()
         while self._owner.wants_messages:
             await anyio.lowlevel.checkpoint_if_cancelled()
+            if ledger.in_doubt:
+                ledger.check_leases()
+                await ledger.changed.wait()
+                continue
             room = self._room()
             if room <= 0:
                 self._owner.on_full()
@@ -128,6 +132,8 @@ class Intake:
             finally:
                 self._receiving = False
             self._owner.on_received(messages)
+            if len(messages) < room:
+                await anyio.lowlevel.checkpoint()  # nothing more is ready, so handlers go first
 
     def _room(self) -> int:
         held, breaker = len(self._ledger.held), self._owner.dispatcher.breaker

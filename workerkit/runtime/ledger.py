@@ -21,6 +21,7 @@ log = logging.getLogger("workerkit")
 
 _LONGEST_RENEWAL_INTERVAL = 10.0  # renewing is also how a full or paused worker checks its link
 _HOARDING_AGE = 1.0
+_SAFE_SHARE = 0.8  # of a lease; the rest allows for the trip to the broker
 _body = attrgetter("body")
 
 
@@ -30,6 +31,8 @@ class Owner(Protocol):
     def on_settled(self, settlements: Settlements, not_held: Collection[Message]) -> None: ...
 
     def on_leases_lost(self, messages: Collection[Message]) -> None: ...
+
+    def on_leases_in_doubt(self) -> None: ...
 
     def on_renewed(self) -> None: ...
 
@@ -51,6 +54,7 @@ class Ledger:
         self.held: dict[Message, float] = {}
         self.held_bytes = 0
         self.last_busy = plan.clock.now()
+        self._leased_at = plan.clock.now()  # no lease that is held is older
         self.changed = Signal()
         self._pending = Settlements()
         self._refused = Settlements()
@@ -70,7 +74,18 @@ class Ledger:
         """Whether the broker has every settlement that was decided."""
         return not (self._pending or self._refused or self._under_way)
 
+    @property
+    def in_doubt(self) -> bool:
+        """Whether a blocked loop or an outage may have let leases run out.
+
+        To receive before they are renewed would be to get the same messages again.
+        """
+        age = self._clock.now() - self._leased_at
+        return bool(self.held) and age > self._plan.settings.visibility * _SAFE_SHARE
+
     def admit(self, messages: Sequence[Message]) -> None:
+        if not self.held:
+            self._leased_at = self._clock.now()
         self.held.update(dict.fromkeys(messages, self._clock.now()))
         self.held_bytes += sum(map(len, map(_body, messages)))
         self._telemetry.held(len(messages))
@@ -189,17 +204,22 @@ class Ledger:
             await self._has_admitted.until(lambda: self.held or self._owner.needs_heartbeat())
             with self._clock.move_on_after(interval):
                 await self._renew_now.wait()
+            if self.in_doubt:
+                self._owner.on_leases_in_doubt()
             while not await self._renew(visibility):
                 with self._clock.move_on_after(interval):
                     await backoff.pause()
             self._owner.on_renewed()
 
     async def _renew(self, visibility: float) -> bool:
+        asked_at = self._clock.now()
         try:
             lost = set(await self.consumer.renew(list(self.held), visibility))
         except BrokerError as error:
             self._owner.on_ledger_error(error)
             return False
+        self._leased_at = max(self._leased_at, asked_at)
+        self.changed.notify()
         # A message that was settled while the renewal was on its way is not lost.
         lost.intersection_update(self.held)
         if lost:

@@ -35,7 +35,7 @@ class Link:
     async def greeted(self) -> None:
         """Return once `on_create` has finished, which it must before the first message."""
         if not self._greeted:
-            await self._hooks.flush()
+            await self._hooks.idle()
             self._greeted = True
 
     def failed(self, error: BrokerError) -> bool:

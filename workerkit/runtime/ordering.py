@@ -51,7 +51,6 @@ class Ordering:
         self._sequencer: Sequencer[Message] = Sequencer()
         self._retrying: dict[Message, anyio.CancelScope] = {}
         self._reminders: dict[Key, anyio.CancelScope] = {}
-        self.hooks_running = 0
 
     @property
     def stale(self) -> bool:
@@ -133,12 +132,12 @@ class Ordering:
                 self._bury(step.item, Cause.STALE, step.reason)
             elif isinstance(step, Gap):
                 self._reminders[step.key] = anyio.CancelScope()
-                self.hooks_running += 1
+                self._hooks.begin_apart()
                 self._tasks.start_soon(self._pursue, step, self._reminders[step.key])
             else:
                 if reminder := self._reminders.pop(step.key, None):
                     reminder.cancel()
-                self.hooks_running += 1
+                self._hooks.begin_apart()
                 self._tasks.start_soon(self._announce, step)
         if to_run:
             self._dispatch(to_run)
@@ -172,7 +171,7 @@ class Ordering:
             text = f"no recap for {gap.key!r} within {spell(patience)}"
             self._owner.report(BrokerError(text, ErrorKind.RECAP_UNANSWERED, subject=gap.key))
             self._sequencer.suspend(gap.key)
-            self.hooks_running += 1
+            self._hooks.begin_apart()
             self._resume(gap.key, await self._request_recap(still_open))
 
     async def _request_recap(self, gap: Gap) -> int | None:
@@ -187,9 +186,8 @@ class Ordering:
         self._resume(key, None)
 
     def _resume(self, key: Key, snapshot: int | None) -> None:
-        self.hooks_running -= 1
         self._take(self._sequencer.resume(key, snapshot))
-        self._hooks.progressed.notify()
+        self._hooks.end_apart()
 
     def _quality(self, quality: Quality, cause: str, detail: str, key: Key) -> QualityEvent:
         return QualityEvent(self._owner, quality, cause, detail, key)

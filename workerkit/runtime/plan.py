@@ -9,7 +9,7 @@ from workerkit.errors import ConfigError
 from workerkit.policy import Policy
 from workerkit.runtime.executor import Around, check_arounds
 from workerkit.runtime.handler import Handler, Registration, name_of
-from workerkit.runtime.hooks import Hook
+from workerkit.runtime.hooks import Hook, check_hook
 from workerkit.text import suggest
 
 
@@ -35,7 +35,9 @@ class QueuePlan:
 
     @property
     def batch_size(self) -> int:
-        return self.settings.size if self.handler.batch else 1
+        # A key has one message out at a time, so a batch from a lone key would wait in vain.
+        lone_key = self.settings.sequence and not self.settings.sequence.key
+        return self.settings.size if self.handler.batch and not lone_key else 1
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ def make_plan(
         if name not in handlers:
             raise ConfigError(f"the app has no handler for {name!r}{suggest(name, handlers)}")
     for hook in registry.hooks:
+        check_hook(hook)
         if hook.queue is not None and hook.queue not in handlers:
             raise ConfigError(
                 f"the {hook.event} hook {name_of(hook.function)} is for {hook.queue!r}, "

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from workerkit.clock import Clock, Signal
-from workerkit.runtime.call import Call
+from workerkit.runtime.call import Call, Interruption
 from workerkit.runtime.executor import Executor
 
 
@@ -80,25 +80,29 @@ class Pool(ABC):
         await self.emptied.until(lambda: not self.outstanding)
 
     def close(self) -> None:
-        """Let the runners end. One that is stuck in a handler is left to it."""
+        """Start nothing more, give up on what still runs, and let the runners end."""
         self._closed = True
+        self.withdraw()
+        for call in self.running():
+            self.give_up_on(call)
         self._dismiss()
 
     def give_up_on(self, call: Call) -> None:
         """Stop counting a call that will not stop. It is never concluded."""
         call.given_up = True
+        call.interruption = call.interruption or Interruption.SHUTDOWN
+        call.cancel_task()  # its messages go to others now, so even its clean-up has to end
         self._running.discard(call)
         self.outstanding -= 1
         self.emptied.notify()
 
     def _finish(self, call: Call) -> None:
-        call.done = True
+        if not call.given_up:
+            self.outstanding -= 1
+            self._conclude(call)
+        call.done = True  # only now, since another thread then reads its failure
         if call.finished is not None:
-            call.finished.notify()
-        if call.given_up:
-            return
-        self.outstanding -= 1
-        self._conclude(call)
+            call.finished.set_result(None)
         if self._held_back:
             self._top_up()
         if not self.outstanding:

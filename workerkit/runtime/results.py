@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from workerkit.errors import BadResult, BatchError
 from workerkit.message import Cause, Message
+from workerkit.outcomes import Outcome
 from workerkit.policy import Policy, summarize
 from workerkit.runtime.call import Call
 from workerkit.settlements import Burial, Return, Verdict
@@ -44,7 +45,10 @@ def judge(policy: Policy, call: Call, *, batch: bool) -> Judgement:
         settled.append(Judged(message, error, burial))
 
     messages = call.decoded
-    results = _by_item(call.result, len(messages)) if batch else call.result
+    try:
+        results = _by_item(call.result, len(messages)) if batch else call.result
+    except Exception as error:  # from a lazy sequence, which does its work when it is read
+        results = error
     if batch and isinstance(results, list):
         for message, result in zip(messages, results, strict=True):
             settled.append(judge_one(policy, message, result))
@@ -107,9 +111,17 @@ def _by_item(result: object, count: int) -> object:
         for index in result.results:
             if not hasattr(index, "__index__") or not 0 <= index < count:
                 return BadResult(f"BatchError has the index {index!r} in a batch of {count}")
-        return [result.results.get(index) for index in range(count)]
+        return [_reported(result.results.get(index)) for index in range(count)]
     if isinstance(result, Sequence) and not isinstance(result, str | bytes | bytearray):
         if len(result) != count:
             return BadResult(f"the handler returned {len(result)} results for a batch of {count}")
-        return list(result)
+        return [result[index] for index in range(count)]
     return result
+
+
+def _reported(result: object) -> object:
+    """As a plain value, the text in `BatchError({3: "no such row"})` would accept its item."""
+    kind = result if isinstance(result, type) else type(result)
+    if result is None or issubclass(kind, BaseException | Outcome):
+        return result
+    return BadResult(f"BatchError takes exceptions and outcomes, and was given a {kind.__name__}")

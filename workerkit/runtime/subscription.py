@@ -56,6 +56,7 @@ class QueueWorker:
         self._term: int | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._errors: dict[Message, BaseException] = {}  # for `on_dead_letter`
+        self._patience: anyio.CancelScope | None = None
         self._paused = False
         self.stopping = False
         self.settled = 0
@@ -99,24 +100,24 @@ class QueueWorker:
     @property
     def hooks_pending(self) -> bool:
         """Whether a hook is running or waiting to run."""
-        return bool(self.hooks.backlog or (self._ordering and self._ordering.hooks_running))
+        return self.hooks.pending
 
     async def run(self, backend: Backend) -> None:
         role = Role.SOLE if self._plan.settings.sequence else Role.WORKER
         self.ledger.consumer = backend.consumer(self.queue, role)
         self._loop = asyncio.get_running_loop()
-        async with anyio.create_task_group() as self._tasks:
-            self._tasks.start_soon(self.hooks.serve_forever)
-            self.ledger.start(self._tasks)
-            self.dispatcher.start(self._tasks)
-            try:
+        try:
+            async with anyio.create_task_group() as self._tasks:
+                self._tasks.start_soon(self.hooks.serve_forever)
+                self.ledger.start(self._tasks)
+                self.dispatcher.start(self._tasks)
                 self._regulate()
                 await self._intake.run(backend)
                 await self._drain()
-            finally:
-                self.dispatcher.pool.close()
-            self._tasks.cancel_scope.cancel()
-        self.link.up = False
+                self._tasks.cancel_scope.cancel()
+        finally:
+            self.dispatcher.pool.close()
+            self.link.up = False
         with anyio.move_on_after(_PARTING_TIME), suppress(BrokerError):
             await self.ledger.consumer.close()
         if self.link.created:
@@ -129,6 +130,12 @@ class QueueWorker:
             self._deadline = self._plan.clock.now() + self._plan.shutdown_timeout
             if self._loop is not None:
                 self._regulate()
+
+    def hurry(self) -> None:
+        """After `stop`: act as if `shutdown_timeout` had passed."""
+        self._deadline = self._plan.clock.now()
+        if self._patience is not None:
+            self._patience.cancel()
 
     @property
     def wants_messages(self) -> bool:
@@ -159,12 +166,14 @@ class QueueWorker:
             if self._ordering:
                 self.hand_back()
                 self._ordering.end_term()
+                self.dispatcher.wait_for_running_calls()  # or a key could run twice at once
             self._ordering = Ordering(
                 self._plan, sequence, self.hooks, self._tasks, self.dispatcher.dispatch, self
             )
 
     def on_full(self) -> None:
-        if self._ordering:
+        # While hooks take up room, the window is not full of messages.
+        if self._ordering and not self.hooks.backlog:
             self._ordering.make_room(len(self.ledger.held))
 
     def hand_back(self, chosen: Collection[Message] | None = None) -> None:
@@ -186,9 +195,9 @@ class QueueWorker:
         pool.force(last_batch)
         with anyio.move_on_after(_PARTING_TIME), suppress(BrokerError):
             await self.ledger.consumer.rest()
-        with clock.move_on_after(max(0.0, self._deadline - clock.now())):
+        with clock.move_on_after(max(0.0, self._deadline - clock.now())) as self._patience:
             await pool.idle()
-            await self.hooks.flush()
+            await self.hooks.idle()
 
         if late := pool.running():
             log.warning("%s: %d calls did not finish in time", self.queue, len(late))
@@ -214,7 +223,7 @@ class QueueWorker:
                 *(self.queue, len(self.ledger.held)),
             )
         with anyio.move_on_after(max(self._deadline - clock.now(), _PARTING_TIME)):
-            await self.hooks.flush()
+            await self.hooks.idle()
 
     # What the other parts report
 
@@ -258,6 +267,9 @@ class QueueWorker:
         if waiting := self._recall(messages):
             log.warning("%s: %d waiting messages lost their leases", self.queue, len(waiting))
             self.ledger.forget(waiting)
+
+    def on_leases_in_doubt(self) -> None:
+        self._intake.reconsider()
 
     def on_renewed(self) -> None:
         if overdue := self.ledger.overdue():

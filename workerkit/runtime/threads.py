@@ -12,21 +12,25 @@ from workerkit.runtime.pool import Pool
 _LOOP_PATIENCE = 1.0  # the loop may itself be waiting for this thread
 
 
-def call_on_loop(loop: asyncio.AbstractEventLoop | None, action: Callable[[], None]) -> None:
-    """Have a running worker's loop do this, from any thread.
+def call_on_loop(
+    loop: asyncio.AbstractEventLoop | None, action: Callable[[], None], *, at_once: bool = True
+) -> None:
+    """Have a running worker's loop do this, from any thread; `at_once` if in a task of that loop.
 
     A plain handler waits for it, so that its thread starts no further call after a pause or stop.
     """
-    if loop is None or loop.is_closed():
+    if loop is None:
         return
-    if asyncio._get_running_loop() is loop:
+    on_loop = asyncio._get_running_loop() is loop
+    if at_once and on_loop and asyncio.current_task() is not None:
         action()
         return
-    done = threading.Event()
-    loop.call_soon_threadsafe(action)
-    loop.call_soon_threadsafe(done.set)
-    if current_call.get() is not None:
-        done.wait(_LOOP_PATIENCE)
+    with suppress(RuntimeError):  # the loop has closed
+        loop.call_soon_threadsafe(action)
+        if not on_loop and current_call.get() is not None:
+            done = threading.Event()
+            loop.call_soon_threadsafe(done.set)
+            done.wait(_LOOP_PATIENCE)
 
 
 class ThreadPool(Pool):

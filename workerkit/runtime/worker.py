@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from typing import Any
 
 import anyio
 
 from workerkit.backends import Backend
 from workerkit.errors import WorkerkitError
+from workerkit.runtime.call import current_call
 from workerkit.runtime.isolation import Isolation
 from workerkit.runtime.plan import Plan
 from workerkit.runtime.subscription import QueueWorker
@@ -35,6 +37,7 @@ class Worker:
             for queue in plan.queues
         }
         self.stopping = False
+        self._cancelled = False
         self._loop: asyncio.AbstractEventLoop | None = None
         self._start_up: asyncio.Timeout | None = None
         self._failure: WorkerkitError | None = None
@@ -65,24 +68,34 @@ class Worker:
     async def run(self) -> None:
         """Work until `stop`. Cancelling this drains too; cancelling it again cuts that short."""
         self._loop = asyncio.get_running_loop()
-        # In a task of its own, which the caller's cancellation does not reach.
-        work = asyncio.create_task(self._work(), name="workerkit worker")
         try:
-            await asyncio.shield(work)
-        except asyncio.CancelledError:
-            self.stop()
-            with anyio.CancelScope(shield=True):
-                await work
-            raise
+            await self._drain_if_cancelled(self._work())
         finally:
             self._loop = None
 
     def stop(self) -> None:
-        """Begin the drain. Safe from any thread, and more than once."""
+        """Begin the drain. Safe from any thread or signal handler, and more than once."""
         self.stopping = True
-        call_on_loop(self._loop, self._stop)
+        # A signal handler may have broken into the engine's own code, or into a sleeping loop.
+        call_on_loop(self._loop, self._stop, at_once=current_call.get() is not None)
+
+    async def _drain_if_cancelled(self, work: Coroutine[Any, Any, None]) -> None:
+        """Await the work in a task of its own, which the caller's cancellation does not reach."""
+        task = asyncio.create_task(work, name="workerkit worker")
+        try:
+            await asyncio.shield(task)
+        except asyncio.CancelledError:
+            self._stop()
+            if self._cancelled:
+                for subscription in self.subscriptions.values():
+                    subscription.hurry()
+            self._cancelled = True
+            with anyio.CancelScope(shield=True):
+                await task
+            raise
 
     def _stop(self) -> None:
+        self.stopping = True
         if self._start_up is not None and not self._start_up.expired():
             self._start_up.reschedule(0)
         for subscription in self.subscriptions.values():
@@ -93,11 +106,15 @@ class Worker:
         async with AsyncExitStack() as stack:
             backend = await self._enter_setting(stack)
             if backend is not None:
-                async with anyio.create_task_group() as tasks:
-                    for subscription in self.subscriptions.values():
-                        tasks.start_soon(subscription.run, backend)
+                # A task group in the lifespan cancels this task when one of its own fails.
+                await self._drain_if_cancelled(self._subscribe(backend))
         if self._failure is not None:
             raise self._failure
+
+    async def _subscribe(self, backend: Backend) -> None:
+        async with anyio.create_task_group() as tasks:
+            for subscription in self.subscriptions.values():
+                tasks.start_soon(subscription.run, backend)
 
     async def _enter_setting(self, stack: AsyncExitStack) -> Backend | None:
         """None if stopped meanwhile: a lifespan may be waiting for something that is down."""
@@ -116,7 +133,7 @@ class Worker:
 
     def _fail(self, error: WorkerkitError) -> None:
         self._failure = self._failure or error
-        self.stop()
+        self._stop()
 
     def _warn(self, warnings: Sequence[str]) -> None:
         for warning in warnings:

@@ -1,0 +1,46 @@
+import asyncio
+
+import pytest
+
+from tests.support import assert_empty, eventually, running
+from workerkit.backends import Role
+
+
+async def lose(app, queue, count):
+    """Take the messages as a worker would, and vanish."""
+    backend = app.deployment.new_backend()
+    async with backend.open():
+        consumer = backend.consumer(queue, Role.WORKER)
+        await consumer.attach()
+        while count:
+            count -= len(await consumer.receive(count, max_bytes=2**20, lease=30, wait=None))
+        await consumer.close()
+
+
+@pytest.mark.parametrize("batch", [False, True])
+async def test_suspects_on_several_queues_each_have_the_process_to_themselves(app, queue, batch):
+    queues = [f"{queue}-a", f"{queue}-b"]
+    in_handlers, company = set(), {}
+
+    async def handle(names: list[str] if batch else str):
+        names = set(names) if batch else {names}
+        in_handlers.update(names)
+        before = set(in_handlers)
+        await asyncio.sleep(0.01)
+        company.update({name: (before | in_handlers) - {name} for name in names})
+        in_handlers.difference_update(names)
+
+    for name in queues:
+        (app.batch_handler if batch else app.handler)(name)(handle)
+    async with app:
+        for name in queues:
+            await app.publish_many(name, [f"suspect {n} of {name}" for n in range(2)])
+            await lose(app, name, 2)
+            await lose(app, name, 2)
+            await app.publish_many(name, [f"{n} of {name}" for n in range(30)])
+        async with running(app):
+            await eventually(lambda: len(company) == 64)
+        for name in queues:
+            await assert_empty(app, name)
+    assert [others for name, others in company.items() if "suspect" in name] == [set()] * 4
+    assert any(company.values())
