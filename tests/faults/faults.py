@@ -52,10 +52,17 @@ def _proxies(stage, victim, chance):
     return [actor.proxy for actor in actors]
 
 
+def _outage(victim, chance):
+    """Half of the time the victim dies too, and its successor starts while the broker is down."""
+    if chance.random() < 0.5:
+        return _a_while(chance)
+    victim.kill()
+    return 1.5 + _a_while(chance)
+
+
 @fault(EVERY, weight=2)
 def sigkill(stage, victim, chance):
-    victim.at_work.kill()
-    victim.kills += 1
+    victim.kill()
     yield 0.1
 
 
@@ -70,7 +77,7 @@ def sigstop(stage, victim, chance):
 @fault(SERVERS, weight=0.2)
 def broker_restart(stage, victim, chance):
     stage.site.server.kill()
-    yield _a_while(chance)
+    yield _outage(victim, chance)
     stage.site.restart()
 
 
@@ -120,21 +127,21 @@ def script_flush(stage, victim, chance):
 @fault(("redis",))
 def out_of_memory(stage, victim, chance):
     stage.site.ask("CONFIG SET", "maxmemory", 1)
-    yield _a_while(chance)
+    yield _outage(victim, chance)
     stage.site.ask("CONFIG SET", "maxmemory", 0)
 
 
-@fault(("rabbitmq",), weight=0.5)
+@fault(("rabbitmq",))
 def alarm(stage, victim, chance):
-    stage.site.server.ctl("set_vm_memory_high_watermark", "absolute", "1MB")
-    yield _a_while(chance)
-    stage.site.server.ctl("set_vm_memory_high_watermark", 0.6)
+    stage.site.set_alarm(True)
+    yield _outage(victim, chance)
+    stage.site.set_alarm(False)
 
 
 @fault(("sqlite",))
 def locked_file(stage, victim, chance):
     with stage.site.locked():
-        yield chance.choice([_a_while(chance)] * 4 + [6])  # a call waits 5 s for the lock
+        yield 6 if chance.random() < 0.2 else _outage(victim, chance)  # a call waits for 5 s
 
 
 @fault(("sqlite",) if hasattr(psutil, "RLIMIT_FSIZE") else ())

@@ -2,9 +2,11 @@
 
 import re
 import sqlite3
+import subprocess
 from contextlib import closing, contextmanager
+from pathlib import Path
 
-from tests.brokers import wait_until
+from tests.brokers import program, wait_until
 from tests.brokers.rabbitmq import RabbitMQServer
 from tests.brokers.redis import RedisServer
 
@@ -114,17 +116,16 @@ class RabbitMQSite(_ServerSite):
 
     # `list_queues` can be five seconds behind, so ask each quorum queue's state machine.
     _COUNT_MESSAGES = """
-        [io:format("~s ~b~n", [element(4, amqqueue:get_name(Q)), Total])
+        [{binary_to_list(element(4, amqqueue:get_name(Q))), Total}
          || Q <- rabbit_amqqueue:list(),
             {ok, {_, Total}, _} <- [ra:local_query(
-                amqqueue:get_pid(Q), fun rabbit_fifo:query_messages_total/1)]]."""
+                amqqueue:get_pid(Q), fun rabbit_fifo:query_messages_total/1)]]"""
     _CENSUS = """
-        Queues = rabbit_amqqueue:list(),
-        io:format("queues ~b~nexchanges ~b~nconnections ~b~nconsumers ~b~nsessions ~b~n", [
-            length(Queues), length(rabbit_exchange:list()),
-            length(rabbit_networking:local_connections()),
-            length(rabbit_amqqueue:consumers_all(<<"/">>)),
-            length(rabbit_amqp_session:list_local())])."""
+        [{"queues", length(rabbit_amqqueue:list())},
+         {"exchanges", length(rabbit_exchange:list())},
+         {"connections", length(rabbit_networking:local_connections())},
+         {"consumers", length(rabbit_amqqueue:consumers_all(<<"/">>))},
+         {"sessions", length(rabbit_amqp_session:list_local())}]"""
 
     def __init__(self, folder):
         self.server = RabbitMQServer(folder, config="heartbeat = 10")  # ends half-open links
@@ -132,9 +133,24 @@ class RabbitMQSite(_ServerSite):
     def restart(self):
         self.server.restart()
 
+    def _evaluate(self, expression):
+        """As `rabbitmqctl eval` does, without the seconds that it takes to start."""
+        server, erl_call = self.server, Path(program("erl")).resolve().with_name("erl_call")
+        address = f"127.0.0.1:{server._distribution_port}"
+        command = [erl_call, "-address", address, "-c", server._cookie, "-R", "-e"]
+        done = subprocess.run(
+            command, input=f"{expression}.\n", capture_output=True, text=True, timeout=120
+        )
+        assert done.stdout.startswith("{ok,"), done.stdout + done.stderr
+        return done.stdout
+
     def _counts(self, expression):
-        lines = re.findall(r"^(\S+) (\d+)$", self.server.ctl("eval", expression), re.MULTILINE)
-        return {name: int(count) for name, count in lines}
+        pairs = re.findall(r'{"([^"]+)", (\d+)}', self._evaluate(expression))
+        return {name: int(count) for name, count in pairs}
+
+    def set_alarm(self, ringing):
+        limit = "{absolute, 1000000}" if ringing else "0.6"
+        self._evaluate(f"ok = vm_memory_monitor:set_vm_memory_high_watermark({limit})")
 
     def leftovers(self, queue):
         counts = self._counts(self._COUNT_MESSAGES)

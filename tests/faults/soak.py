@@ -45,9 +45,14 @@ def _sample(stage):
 
 
 def _disturb(stage, chance):
-    kind = chance.choice(["cut", "cut", "stall"]) if stage.site.port else "locked_file"
-    with FAULTS[kind].strike(stage, stage.workers[0], chance) as seconds:
-        time.sleep(seconds)
+    """Nothing here replaces the worker, whose growth is what is measured."""
+    if stage.site.port:
+        fault = FAULTS[chance.choice(["cut", "cut", "stall"])]
+        with fault.strike(stage, stage.workers[0], chance) as seconds:
+            time.sleep(seconds)
+    else:
+        with stage.site.locked():
+            time.sleep(chance.choice([1, 1, 6]))  # after 5 s, a worker counts its link as lost
 
 
 def _soak(stage, seconds, rate, interrupted):

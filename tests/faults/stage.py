@@ -50,6 +50,10 @@ class Actor:
         assert self.process.popen.pid in (process.pid, process.ppid())
         return process
 
+    def kill(self):
+        self.at_work.kill()
+        self.kills += 1
+
     @property
     def running(self):
         return self.journal.gauges[RUNNING] if self.journal else 0
