@@ -270,3 +270,25 @@ async def test_a_port_that_is_not_redis(queue):
         async with rig_for(f"redis://127.0.0.1:{port}", queue) as rig:
             assert "does not speak as Redis" in str(await error_of(rig.backend.ping()))
         tasks.cancel_scope.cancel()
+
+
+async def test_a_reply_that_trickles_in_is_not_silence(queue, monkeypatch):
+    monkeypatch.setattr(connection, "_TICK", 0.02)
+    monkeypatch.setattr(connection, "_SILENCE", 0.2)
+    words = b"version", b"8.0.0", b"mode", b"standalone", b"role", b"master"
+    hello = b"*6\r\n" + b"".join(b"$%d\r\n%s\r\n" % (len(word), word) for word in words)
+
+    async def answer(stream):
+        async with stream:
+            async for _ in stream:
+                for byte in hello:
+                    await anyio.sleep(0.005)
+                    await stream.send(bytes([byte]))
+
+    listener = await anyio.create_tcp_listener(local_host="127.0.0.1", family=socket.AF_INET)
+    port = listener.extra(anyio.abc.SocketAttribute.local_port)
+    async with listener, anyio.create_task_group() as tasks:
+        tasks.start_soon(listener.serve, answer)
+        async with rig_for(f"redis://127.0.0.1:{port}", queue) as rig:
+            await rig.backend.ping()
+            tasks.cancel_scope.cancel()
