@@ -24,7 +24,8 @@ T = TypeVar("T")
 LOCK_WAIT = 5.0
 _LOCK_RETRY = 0.001  # SQLite's own waiting backs off to 100 ms, and starves under a busy neighbour
 _SILENCE = 25.0
-_TICK = 0.025  # how often to look for other processes' writes
+# How often to look for other processes' writes: more seldom the longer that nothing has come.
+_FIRST_TICK, _LAST_TICK = 0.001, 0.01
 _LONGEST_BATCH = 0.05
 
 
@@ -147,6 +148,7 @@ class _Thread(threading.Thread):
         self._changed: set[str] = set()
         self._version: tuple[sqlite3.Connection, int] | None = None
         self._next_tick = 0.0
+        self._last_wake = 0.0
         self._locked_out = False
         self._stopping = False
 
@@ -256,8 +258,9 @@ class _Thread(threading.Thread):
                 other.inbox.put(queues)
 
     def _check_watches(self, connection: sqlite3.Connection) -> None:
-        if time.monotonic() >= self._next_tick:
-            self._next_tick = time.monotonic() + _TICK
+        if (tick := time.monotonic()) >= self._next_tick:
+            quiet_for = tick - self._last_wake
+            self._next_tick = tick + min(max(quiet_for / 20, _FIRST_TICK), _LAST_TICK)
             self._watches = [watch for watch in self._watches if not watch.future.cancelled()]
             # Versions can be compared only within one connection.
             version = connection, connection.execute("PRAGMA data_version").fetchone()[0]
@@ -269,8 +272,10 @@ class _Thread(threading.Thread):
             for watch, due in zip(stale, times, strict=True):
                 watch.due = due
         now = self._clock.unix_time()
-        self._finished += [watch for watch in self._watches if watch.due <= now]
-        self._watches = [watch for watch in self._watches if watch.due > now]
+        if woken := [watch for watch in self._watches if watch.due <= now]:
+            self._last_wake = self._next_tick = time.monotonic()
+            self._finished += woken
+            self._watches = [watch for watch in self._watches if watch.due > now]
 
     def _fail(
         self, jobs: Iterable[Job[Any]], error: Exception, without_effect: bool = True
