@@ -90,7 +90,8 @@ async def test_this_process_needs_no_polling_to_end_a_wait(sqlite_url, monkeypat
         await anyio.sleep(0.05)
         await rig.send("a")
 
-    monkeypatch.setattr(database, "_TICK", 3600)
+    monkeypatch.setattr(database, "_FIRST_TICK", 3600)
+    monkeypatch.setattr(database, "_LAST_TICK", 3600)
     async with open_rig(sqlite_url) as rig, anyio.create_task_group() as tasks:
         for backend in (rig.backend, None):
             consumer = await rig.consumer(on=backend)
