@@ -112,7 +112,8 @@ class Intake:
         await self._link.greeted()
         while self._owner.wants_messages:
             await anyio.lowlevel.checkpoint_if_cancelled()
-            if ledger.in_doubt:
+            safe_for = ledger.safe_for
+            if safe_for is not None and safe_for <= 0:
                 ledger.check_leases()
                 await ledger.changed.wait()
                 continue
@@ -123,14 +124,17 @@ class Intake:
                 continue
             self._receiving, self._asked_for = True, room
             try:
-                messages = await ledger.consumer.receive(
-                    room,
-                    max_bytes=settings.prefetch_bytes - ledger.held_bytes,
-                    lease=settings.visibility,
-                    wait=None,
-                )
+                with self._plan.clock.move_on_after(safe_for) as waiting:
+                    messages = await ledger.consumer.receive(
+                        room,
+                        max_bytes=settings.prefetch_bytes - ledger.held_bytes,
+                        lease=settings.visibility,
+                        wait=None,
+                    )
             finally:
                 self._receiving = False
+            if waiting.cancelled_caught:
+                continue
             self._owner.on_received(messages)
             if len(messages) < room:
                 await anyio.lowlevel.checkpoint()  # nothing more is ready, so handlers go first

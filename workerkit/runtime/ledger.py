@@ -32,8 +32,6 @@ class Owner(Protocol):
 
     def on_leases_lost(self, messages: Collection[Message]) -> None: ...
 
-    def on_leases_in_doubt(self) -> None: ...
-
     def on_renewed(self) -> None: ...
 
     def on_ledger_error(self, error: BrokerError) -> None: ...
@@ -43,6 +41,7 @@ class Owner(Protocol):
 
 class Ledger:
     consumer: Consumer
+    leases_end = True  # in the test kit they do not, and are never renewed
 
     def __init__(self, plan: QueuePlan, telemetry: QueueTelemetry, owner: Owner) -> None:
         self._plan = plan
@@ -75,13 +74,14 @@ class Ledger:
         return not (self._pending or self._refused or self._under_way)
 
     @property
-    def in_doubt(self) -> bool:
-        """Whether a blocked loop or an outage may have let leases run out.
+    def safe_for(self) -> float | None:
+        """Seconds until a lease may run out, as in an outage or a blocked loop; None with none.
 
-        To receive before they are renewed would be to get the same messages again.
+        To receive after that, before they are renewed, would be to get the same messages again.
         """
-        age = self._clock.now() - self._leased_at
-        return bool(self.held) and age > self._plan.settings.visibility * _SAFE_SHARE
+        if not self.held or not self.leases_end:
+            return None
+        return self._leased_at + self._plan.settings.visibility * _SAFE_SHARE - self._clock.now()
 
     def admit(self, messages: Sequence[Message]) -> None:
         if not self.held:
@@ -204,8 +204,6 @@ class Ledger:
             await self._has_admitted.until(lambda: self.held or self._owner.needs_heartbeat())
             with self._clock.move_on_after(interval):
                 await self._renew_now.wait()
-            if self.in_doubt:
-                self._owner.on_leases_in_doubt()
             while not await self._renew(visibility):
                 with self._clock.move_on_after(interval):
                     await backoff.pause()

@@ -268,9 +268,6 @@ class QueueWorker:
             log.warning("%s: %d waiting messages lost their leases", self.queue, len(waiting))
             self.ledger.forget(waiting)
 
-    def on_leases_in_doubt(self) -> None:
-        self._intake.reconsider()
-
     def on_renewed(self) -> None:
         if overdue := self.ledger.overdue():
             self.hand_back(overdue)

@@ -55,6 +55,8 @@ class Stage:
             await stack.enter_async_context(self.app)
             if self.app.deployment.sources.decorators:  # a web app may only publish
                 worker = self.app.worker()
+                for subscription in worker.subscriptions.values():
+                    subscription.ledger.leases_end = False
                 self._run = asyncio.create_task(worker.run())
                 stack.push_async_callback(self._stop, worker, self._run)
                 await self._start(worker, self._run)
