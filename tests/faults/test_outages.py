@@ -3,7 +3,7 @@ import time
 from itertools import groupby
 
 from tests.faults.proxy import Proxy
-from tests.support import eventually, make_app, running
+from tests.support import dead_letters, eventually, make_app, running
 from workerkit import Quality
 from workerkit.errors import ErrorKind
 
@@ -95,6 +95,25 @@ async def test_a_deleted_queue_is_reported_and_work_resumes(site, queue):
         await eventually(lambda: steps.count(MESSAGE) == 2)
     outage = [Quality.MAYBE_STALE, ErrorKind.NOT_FOUND, Quality.OK]
     assert [step for step, _ in groupby(steps)] == [CREATE, MESSAGE, *outage, MESSAGE, DESTROY]
+
+
+async def test_a_message_cut_off_on_every_run_is_kept_with_a_true_reason(rabbitmq_site, queue):
+    with Proxy(rabbitmq_site.port) as proxy:
+        app = make_app(rabbitmq_site.url_through(proxy))
+        errors, buried = asyncio.Queue(), []
+        app.on_error(errors.put)
+        app.on_dead_letter(buried.append)
+
+        @app.handler(queue)
+        async def handle(number: int):
+            proxy.cut()
+            await errors.get()
+
+        async with make_app(rabbitmq_site.url) as direct, running(app):
+            await direct.publish(queue, 1)
+            await eventually(lambda: buried)
+            [letter] = await dead_letters(direct, queue, 1)
+    assert letter.reason == "its process died or lost its lease 3 times while it ran alone"
 
 
 async def test_a_silent_dead_connection_is_noticed_within_30_s(redis_site, rabbitmq_site, queue):

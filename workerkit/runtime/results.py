@@ -97,7 +97,7 @@ def past_hope(policy: Policy, message: Message) -> Burial | None:
     """The burial of a message that has crashed its process, or been abandoned, too often."""
     history = message.history
     if history.deaths >= policy.max_crashes:
-        reason = f"its process died {history.deaths} times while running it alone"
+        reason = f"its process died or lost its lease {history.deaths} times while it ran alone"
         return policy.bury(message, Cause.CRASHED, reason)
     if history.abandoned >= policy.max_attempts:
         reason = f"it was polled and left unsettled {history.abandoned} times"
