@@ -15,11 +15,8 @@ from workerkit import App, Message
 @pytest.mark.parametrize("then_waits", [False, True])
 @pytest.mark.parametrize("first_waits", [False, True])
 async def test_blocking_the_loop_past_a_lease_runs_nothing_twice(
-    app, broker, queue, request, first_waits, then_waits
+    app, queue, first_waits, then_waits
 ):
-    if broker.name == "sqlite":
-        reason = "a receive that is cancelled just as it wakes still takes the lapsed lease"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=False))
     calls = []
 
     @app.handler(queue, visibility=0.3)

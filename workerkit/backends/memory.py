@@ -17,7 +17,7 @@ from operator import attrgetter
 from types import MappingProxyType
 from typing import NamedTuple
 
-from anyio.lowlevel import checkpoint
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from workerkit.backends.leases import after_lease, fitting
 from workerkit.backends.seam import Backend, Consumer, Outgoing, Role, Sweep
@@ -134,6 +134,7 @@ class MemoryConsumer(Consumer):
         deadline = inf if wait is None else self._clock.now() + wait
         await checkpoint()
         while True:
+            await checkpoint_if_cancelled()  # a wait can end and be cancelled in the same turn
             with queue.lock:
                 now = self._clock.now()
                 active = self._role is not Role.SOLE or self._become_active(now, lease)

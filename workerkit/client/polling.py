@@ -159,8 +159,8 @@ class _Leases:
         )
 
     async def _bury_the_hopeless(self, messages: list[Message]) -> list[Message]:
-        suspect = (past_hope(self._policy, m) for m in messages if m.history is not FRESH)
-        burials = list(filter(None, suspect))
+        returned = [message for message in messages if message.history is not FRESH]
+        burials = [b for m in returned if (b := past_hope(self._policy, m, polling=True))]
         if not burials:
             return messages
         for burial in burials:

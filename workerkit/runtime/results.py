@@ -93,14 +93,16 @@ def failure_of(call: Call, judgement: Judgement, *, batch: bool) -> BaseExceptio
     return BatchError(by_index) if by_index else None
 
 
-def past_hope(policy: Policy, message: Message) -> Burial | None:
+def past_hope(policy: Policy, message: Message, *, polling: bool = False) -> Burial | None:
     """The burial of a message that has crashed its process, or been abandoned, too often."""
     history = message.history
     if history.deaths >= policy.max_crashes:
         reason = f"its process died or lost its lease {history.deaths} times while it ran alone"
         return policy.bury(message, Cause.CRASHED, reason)
-    if history.abandoned >= policy.max_attempts:
-        reason = f"it was polled and left unsettled {history.abandoned} times"
+    # Where the connection is the lease, a poller that dies cannot be told from a worker.
+    abandoned = history.abandoned + (history.lost if polling else 0)
+    if abandoned >= policy.max_attempts:
+        reason = f"it was polled and left unsettled {abandoned} times"
         return policy.bury(message, Cause.ABANDONED, reason)
     return None
 

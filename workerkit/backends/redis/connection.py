@@ -1,7 +1,7 @@
 """Lets any number of tasks share one redis-py connection.
 
 redis-py lends a connection to one command at a time, which would take a socket and a round trip
-for every concurrent publish. Redis answers in order, so one task can write and another read.
+for every concurrent publish. Redis answers in order, so anyone can write while one task reads.
 """
 
 import asyncio
@@ -44,17 +44,16 @@ class Connection:
         self.scripts: set[str] = set()  # those that the server has been sent whole
         self.sent = 0
         self._driver = driver
-        # redis-py cannot tell how an upload is going, nor drop a socket that has data unsent.
+        # redis-py cannot write without a task, tell how an upload is going, or drop unsent data.
         self._transport: asyncio.WriteTransport = driver._writer.transport
         self._parser: _Parser = driver._parser
         self._loop = asyncio.get_running_loop()
         self._replies: deque[asyncio.Future[Any]] = deque()
         self._unwritten: list[bytes] = []
-        self._work = self._loop.create_future()
         self._patience = math.ceil((_SILENCE + longest_block) / _TICK)
         self._watchdog: asyncio.TimerHandle | None = None
         self._last_wait: tuple[int, asyncio.Future[Any]] | None = None
-        self.ended = asyncio.gather(self._write(), self._read(), return_exceptions=True)
+        self.ended = asyncio.create_task(self._read())
 
     @classmethod
     async def open(
@@ -92,10 +91,12 @@ class Connection:
             return reply
         # redis-py's packer ends in this call, after two passes in Python over every argument.
         self._unwritten.append(hiredis.pack_command(command))
+        if not self._replies:
+            self._flush()
+        elif len(self._unwritten) == 1:
+            self._loop.call_soon(self._flush)  # one write for all who ask in this turn of the loop
         self._replies.append(reply)
         self.sent += 1
-        if not self._work.done():
-            self._work.set_result(None)
         if self._watchdog is None:
             self._watch()
         return reply
@@ -114,29 +115,14 @@ class Connection:
         self._transport.abort()
         if self._watchdog:
             self._watchdog.cancel()
-        if not self._work.done():
-            self._work.set_result(None)
         self._unwritten.clear()
         while self._replies:
             self._answer(self.failure)
 
-    async def _write(self) -> None:
-        try:
-            # Asked to write once it has lost its socket, redis-py would quietly make another.
-            while not self.failure and self._driver.is_connected:
-                if self._unwritten:
-                    # One write carries all that was asked since the last.
-                    packed, self._unwritten = b"".join(self._unwritten), []
-                    await self._driver.send_packed_command(packed, check_health=False)
-                    del packed
-                else:
-                    self._work = self._loop.create_future()
-                    await self._work
-        except RedisError as error:
-            self.close(failure(error, self.address))
-        finally:
-            self.close()
-            await self._driver.disconnect(nowait=True)
+    def _flush(self) -> None:
+        if self._unwritten and not self._transport.is_closing():
+            self._transport.write(b"".join(self._unwritten))
+        self._unwritten.clear()
 
     async def _read(self) -> None:
         try:
@@ -151,6 +137,7 @@ class Connection:
                         self.close(failure(error, self.address))
         finally:
             self.close()
+            await self._driver.disconnect(nowait=True)
 
     def _answer(self, result: object) -> None:
         if not self._replies:

@@ -10,6 +10,8 @@ from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from math import inf
 
+from anyio.lowlevel import checkpoint_if_cancelled
+
 from workerkit.backends.seam import Backend, Consumer, Outgoing, Role, Sweep
 from workerkit.backends.sqlite.database import Database, Job
 from workerkit.backends.sqlite.tables import Holder, Tables
@@ -60,6 +62,7 @@ class SQLiteConsumer(Consumer):
         def put_back(tables: Tables) -> None:
             tables.put_back(self._holder, job.value or [])
 
+        await checkpoint_if_cancelled()  # a wait can end and be cancelled in the same turn
         self._may_hold = True
         job = Job(self._queue, take)
         try:
