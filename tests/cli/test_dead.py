@@ -129,5 +129,15 @@ def test_a_closed_pipe_is_no_error(project):
     run = project.start("dead", "list", project.queue, stdout=subprocess.PIPE)
     run.process.stdout.readline()
     run.process.stdout.close()
-    run.process.wait(60)
+    run.exits(141)
     assert run.output == ""
+
+
+@posix_only
+def test_a_redrive_that_a_closed_pipe_cuts_short_says_how_far_it_got(project):
+    bury(project, 500)
+    run = project.start("dead", "redrive", project.queue, "--yes", "--json", stdout=subprocess.PIPE)
+    run.process.stdout.close()
+    run.exits(1)
+    [counts] = project.json("status")
+    assert counts["ready"] and f"redrove at least {counts['ready']:,} dead" in run.output

@@ -11,7 +11,7 @@ from importlib.metadata import version
 import jsonschema
 import pytest
 
-from tests.brokers import wait_until
+from tests.brokers import free_port, wait_until
 from tests.brokers.redis import RedisServer
 from tests.cli.conftest import posix_only
 
@@ -91,6 +91,36 @@ def test_status_counts_each_state(any_project):
     wait_until(lambda: project.json("status") == [expected], "the counts")
     row = f"{project.queue} 0 {'- -' if unknown else '1 1'} 1"
     assert squeezed(project.cli("status").stdout) == ["queue ready delayed held dead", row]
+
+
+@pytest.mark.parametrize(
+    "command", [("status", "QUEUE"), ("dead", "summary", "QUEUE"), ("send", "QUEUE", "1")]
+)
+def test_a_misspelt_queue_is_pointed_out(project, command):
+    def said(queue):
+        return project.cli(*(word.replace("QUEUE", queue) for word in command)).stderr
+
+    assert f"did you mean '{project.queue}'?" in said(project.queue[:-1])
+    assert "warning" not in said(project.queue) + said("another-service")
+
+
+@pytest.mark.parametrize("scheme", ["redis", "amqp"])
+@pytest.mark.parametrize("command", [("status",), ("dead", "list", "q", "--json")])
+def test_a_broker_that_is_down_is_one_line_and_no_result(project_on, scheme, command):
+    address = f"127.0.0.1:{free_port()}"
+    done = project_on(f"{scheme}://me:hunter2@{address}").cli(*command, status=1)
+    [line] = done.stderr.splitlines()
+    assert address in line and "hunter2" not in line and not done.stdout
+
+
+@posix_only
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.parametrize(("output", "status"), [(">&-", 0), ("1<workerkit.toml", 1)])
+def test_output_that_cannot_be_written_shows_no_traceback(project, output, status, unbuffered):
+    project.environment["PYTHONUNBUFFERED"] = unbuffered
+    run = project.start("status", wrapper=["sh", "-c", f'exec "$@" {output}', "sh"])
+    run.exits(status)
+    assert len(run.output.splitlines()) == status
 
 
 @posix_only

@@ -8,15 +8,16 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from tests.brokers import program
 from tests.brokers.redis import RedisServer
 
 IDLE = ("--exit-when-idle", "100ms")
 modes = pytest.mark.parametrize("mode", [("--processes", "3"), ("--in-process",)])
 
 
-def refusal(project, *arguments):
+def refusal(project, *arguments, status=2):
     """The one message with which the run ends."""
-    output = project.cli("run", *arguments, status=2).stderr
+    output = project.cli("run", *arguments, status=status).stderr
     said = [line for line in output.splitlines(keepends=True) if " INFO " not in line]
     assert said[0].startswith("error: ") and output.count("error: ") == 1, output
     return "".join(said)
@@ -88,9 +89,10 @@ def test_a_wrong_rabbitmq_password_ends_the_run(project_on, rabbitmq_url):
     assert "password" in message.lower() and "hunter2" not in message and message.count("\n") == 1
 
 
-def test_a_failing_lifespan_ends_the_run(project):
+@modes
+def test_a_failing_lifespan_ends_the_run_with_a_status_that_invites_a_restart(project, mode):
     project.write("broken.py", "from shop import *\napp.lifespan = lambda app: 1 / 0")
-    assert "ZeroDivisionError" in refusal(project, "broken.py", "--processes", "2")
+    assert "ZeroDivisionError" in refusal(project, "broken.py", *mode, status=1)
 
 
 def test_a_process_that_dies_importing_ends_the_run(project):
@@ -169,13 +171,11 @@ def test_a_handler_s_records_name_their_message(project):
     assert project.cli("run", "--log-level", "WARNING", *IDLE).stderr == ""
 
 
-def test_entries_from_another_producer(project_on, redis_url):
-    import redis
-
+def test_entries_from_redis_cli(project_on, redis_url):
     project = project_on(redis_url)
-    with redis.Redis.from_url(redis_url) as client:
-        for body in (b"\xff not JSON \x00", b'{"n": 7}'):
-            client.execute_command("XADD", project.queue, "*", "body", body)
+    xadd = [program("redis-cli"), "-u", redis_url, "-x", "XADD", project.queue, "*", "body"]
+    for body in (b"\xff not JSON \x00", b'{"n": 7}'):
+        subprocess.run(xadd, input=body, check=True, capture_output=True)
     project.cli("run", "--exit-when-idle", "500ms")
     assert [event["n"] for event in project.events("finished")] == [7]
     [letter] = project.json("dead", "list", project.queue)

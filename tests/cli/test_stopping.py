@@ -70,6 +70,19 @@ def test_a_failed_reload_leaves_the_old_workers_running(project, file, text, why
     run.stop()
 
 
+def test_a_reload_hands_over_a_queue_that_allows_one_consumer(any_project):
+    project = any_project
+    project.configure("[queues.QUEUE]\nsequence = true")
+    run = project.start("run")
+    [old] = project.wait_for("created")
+    run.signal(signal.SIGHUP)
+    run.wait_for("reloaded")
+    wait_until(lambda: is_gone(old["pid"]), "the old process to end")
+    project.publish({"n": 1}, headers={"seq": 1})
+    project.wait_for("finished")
+    run.stop()
+
+
 def test_reload_follows_code_and_settings(project):
     run = project.start("run", "--reload")
     project.wait_for("created")
@@ -150,6 +163,17 @@ def test_a_signal_during_start_up_exits_cleanly(project, mode, stage):
     project.wait_for("entering")
     run.stop()
     assert "Traceback" not in run.output
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_signals_before_the_arguments_are_read(project, name):
+    project.write("typer.py", "import shop, time\nshop.record('entering')\ntime.sleep(600)")
+    run = project.start("run")
+    project.wait_for("entering")
+    run.signal(signal.SIGHUP)
+    run.signal(getattr(signal, name))
+    run.exits()
+    assert run.output == ""
 
 
 def test_a_child_that_will_not_exit_is_killed(project):

@@ -151,3 +151,30 @@ def test_as_pid_1_it_reaps_orphans_and_obeys_sigterm(project):
     wait_until(lambda: not psutil.pid_exists(orphan.pid), "the zombie to be reaped")
     supervisor.terminate()
     run.exits()
+
+
+FORKING = """
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from shop import QUEUE, App, record
+
+app, fork = App(), multiprocessing.get_context("fork")
+
+@app.handler(QUEUE)
+def handle(job):
+    process = fork.Process(target=int)
+    process.start()
+    process.join()
+    with ProcessPoolExecutor(1, fork) as pool:
+        record("forked", status=process.exitcode, result=pool.submit(abs, -7).result())
+"""
+
+
+def test_a_handler_can_fork_after_the_loop_has_looked_up_a_host(project_on, redis_url):
+    project = project_on(redis_url.replace("127.0.0.1", "localhost"))
+    project.write("forking.py", FORKING)
+    project.publish({})
+    run = project.start("run", "forking.py")
+    [event] = project.wait_for("forked")
+    run.stop()
+    assert (event["status"], event["result"]) == (0, 7)

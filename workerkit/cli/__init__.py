@@ -12,16 +12,30 @@ _CLOSED_PIPE = 141  # what a shell reports for SIGPIPE
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["run"]:
+        _answer_early_signals()
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115  # None if started closed
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = _run()
         sys.stdout.flush()
-    except BrokenPipeError:
+    except OSError as error:
         # Python flushes again at exit, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = _CLOSED_PIPE
+        if isinstance(error, BrokenPipeError):
+            sys.exit(_CLOSED_PIPE)
+        note(f"error: {error}")
+        status = FAILED
     sys.exit(status)
+
+
+def _answer_early_signals() -> None:
+    """Until the run sets its own handlers, there is nothing to drain and nothing to reload."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: os._exit(0))
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def _run() -> int:
@@ -40,7 +54,11 @@ def _run() -> int:
         return REFUSED
     except typer.Abort:
         return 128 + signal.SIGINT
-    except BrokenPipeError:
+    except SystemExit as exit:
+        if isinstance(exit.__context__, BrokenPipeError):  # which Typer turns into a failure
+            raise exit.__context__ from None
+        raise
+    except OSError:
         raise
     except Exception as error:
         note(f"error: {explain(error)}")

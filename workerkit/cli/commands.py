@@ -161,7 +161,7 @@ def send(
         raise BadParameter("expected KEY=VALUE", param_hint="'--header'")
     headers = {key: value for key, _, value in pairs}
     options = PublishOptions(delay=delay, headers=headers, content_type=content_type)
-    loaded = Target(app, config, url).load_shared()
+    loaded = Target(app, config, url).load_shared([queue])
     if body is None or body == "-":
         send_lines(loaded, queue, file or Path("-"), options)
     else:
@@ -229,7 +229,8 @@ def status(
     if interval is not None and (not watch or interval < 0.01):
         raise BadParameter("it needs --watch, and at least 10ms", param_hint="'--interval'")
     every = (interval or 1.0) if watch else None
-    show_status(Target(app, config, url).load_shared(), queues or (), as_json=as_json, every=every)
+    loaded = Target(app, config, url).load_shared(queues or ())
+    show_status(loaded, queues or (), as_json=as_json, every=every)
 
 
 commands.add_typer(dead, name="dead")

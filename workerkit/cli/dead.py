@@ -92,7 +92,7 @@ class DeadLetters:
         except KeyboardInterrupt:
             note(f"interrupted: {_DONE[action]} {self._counted()}; run it again for the rest")
             raise
-        except BrokerError as error:
+        except (BrokerError, OSError) as error:  # the second: `--json` had nowhere to write
             done = f"{_DONE[action]} at least {self._counted()}; run it again for the rest"
             raise WorkerkitError(f"{error}\n{done}") from None
         self._tell(f"{_DONE[action]} {self._counted()} in {self._queue}")
@@ -144,10 +144,10 @@ class DeadLetters:
             quiet = prints and sys.stdout.isatty()
             with nullcontext() if quiet else progress((await queue.stats()).dead) as update:
                 async for page in pages:
+                    self._count += len(page)
                     if page and on_page:
                         # In a thread, since a pager may block it while the broker wants heartbeats.
                         await asyncio.to_thread(on_page, page)
-                    self._count += len(page)
                     self._missing.difference_update(letter.id for letter in page)
                     if update:
                         update(seen, f"{seen:,} read, {self._count:,} chosen")
@@ -155,7 +155,8 @@ class DeadLetters:
                         break
 
     def _write_json(self, page: list[DeadLetter]) -> None:
-        print(",\n" if self._count else "[\n", ",\n".join(map(as_json, page)), sep="", end="")
+        opening = "[" if self._count == len(page) else ","
+        print(opening, ",\n".join(map(as_json, page)), sep="\n", end="")
 
     def _counted(self) -> str:
         return counted(self._count, "dead letter")

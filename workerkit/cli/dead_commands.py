@@ -87,7 +87,7 @@ def _looking(name: str, help: str, *uses: str, act: Callable[["DeadLetters"], No
         if name == "show" and not ids:
             limit = limit or 1
         filter = Filter(set(ids or ()), causes or (), error, since, limit=limit)
-        act(DeadLetters(Target(app, config, url).load_shared(), queue, filter, json=json))
+        act(DeadLetters(Target(app, config, url).load_shared([queue]), queue, filter, json=json))
 
 
 def _changing(action: Sweep, help: str, *uses: str) -> None:
@@ -111,8 +111,8 @@ def _changing(action: Sweep, help: str, *uses: str) -> None:
         from workerkit.cli.dead import DeadLetters, Filter
 
         filter = Filter(set(ids or ()), causes or (), error, since, limit=limit)
-        letters = DeadLetters(Target(app, config, url).load_shared(), queue, filter, json=json)
-        letters.change(action, dry_run=dry_run, yes=yes)
+        loaded = Target(app, config, url).load_shared([queue])
+        DeadLetters(loaded, queue, filter, json=json).change(action, dry_run=dry_run, yes=yes)
 
 
 _looking(

@@ -62,6 +62,7 @@ class Finished(NamedTuple):
 class Failed(NamedTuple):
     explanation: str
     at_start: bool  # before every subscription had attached
+    status: int
 
 
 Report = Checked | Pulse | Leaving | Finished | Failed

@@ -28,7 +28,7 @@ from workerkit.cli.launch import (
 )
 from workerkit.cli.output import FAILED, REFUSED, counted, explain, without_passwords
 from workerkit.cli.target import uses_default_url
-from workerkit.errors import BrokerError, HandlerStuck, WorkerkitError
+from workerkit.errors import BrokerError, ConfigError, ErrorKind, HandlerStuck, WorkerkitError
 from workerkit.events import Event
 from workerkit.runtime.loops import new_event_loop
 from workerkit.runtime.plan import Plan
@@ -67,9 +67,10 @@ class WorkerProcess:
                 if not isinstance(error, WorkerkitError):
                     problem = f"the app failed:\n{problem}"
                 at_start = not (self._has_started or isinstance(error, HandlerStuck))
-                self._report(Failed(problem, at_start))
+                status = REFUSED if at_start and _needs_a_change(error) else FAILED
+                self._report(Failed(problem, at_start, status))
                 self._limit_exit(0)
-                return REFUSED if at_start else FAILED
+                return status
             if not self._stop_asked:
                 self._report(Finished())
             self._limit_exit(0)
@@ -161,6 +162,13 @@ class WorkerProcess:
         timer = threading.Timer(min(drain_time + EXIT_GRACE, threading.TIMEOUT_MAX), _give_up)
         timer.daemon = True
         timer.start()
+
+
+def _needs_a_change(error: BaseException) -> bool:
+    """Whether starting again is useless. A lifespan whose database is down may well do better."""
+    if isinstance(error, BrokerError):
+        return error.kind is not ErrorKind.CONNECTION
+    return isinstance(error, ConfigError)
 
 
 def _give_up() -> None:

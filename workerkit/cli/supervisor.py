@@ -199,8 +199,8 @@ class Supervisor:
             case Finished():
                 log.info("the app called stop(); stopping")
                 self._stop()
-            case Failed(explanation, at_start=True) if not generation.proven:
-                self._refuse(generation, explanation)
+            case Failed(explanation, at_start=True, status=status) if not generation.proven:
+                self._refuse(generation, explanation, status)
             case Failed(explanation):
                 child.failure = explanation
 
@@ -256,14 +256,14 @@ class Supervisor:
 
             watch_sources(checked.sources, self._ask_to_reload)
 
-    def _refuse(self, generation: Generation, explanation: str) -> None:
+    def _refuse(self, generation: Generation, explanation: str, status: int = REFUSED) -> None:
         if generation is self._successor:
             log.error("not reloaded, and the running processes go on: %s", explanation)
             self._retire(generation)
             self._successor = None
         else:
             report_refusal(self._launch, explanation)
-            self._status = REFUSED
+            self._status = status
             self._stop()
 
     def _promote(self, successor: Generation) -> None:

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -36,7 +36,7 @@ class Target:
             raise _not_shared(app, "each of several processes would have queues of its own")
         return app
 
-    def load_shared(self) -> App[Any]:
+    def load_shared(self, queues: Iterable[str]) -> App[Any]:
         """For the commands that look at what other processes wrote, or write for them."""
         with redirect_stdout(sys.stderr):  # what the app prints on import would spoil `--json`
             app = self._load()
@@ -44,6 +44,11 @@ class Target:
             raise _not_shared(app, "this command would see none of the workers' queues")
         if uses_default_url(app):
             note(f"no url is set, so using {app.settings.broker}")
+        # To a broker a misspelt queue is only an empty one, which would look like good news.
+        known = app.settings.queues
+        for name in queues:
+            if name not in known and (hint := suggest(name, known, cutoff=0.75)):
+                note(f"warning: neither the app nor its settings name a queue {name!r}{hint}")
         return app
 
     def _load(self, *, needs_handlers: bool = False) -> App[Any]:
