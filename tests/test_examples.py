@@ -14,7 +14,6 @@ import httpx
 import pytest
 
 from tests.brokers import free_port
-from tests.brokers.redis import RedisServer
 from tests.integration.programs import python, running
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -64,12 +63,11 @@ def test_quickstart_and_then_the_commands(example, tmp_path):
     assert [letter["id"] for letter in dead_letters(folder, "orders")] == ["yacht"]
 
 
-def test_quickstart_on_redis(example, tmp_path):
+def test_quickstart_on_every_broker(example, broker, queue):
     folder = example("quickstart")
-    with RedisServer(tmp_path / "redis") as redis:
-        config = folder / "workerkit.toml"
-        config.write_text(config.read_text().replace("sqlite:///shop.db", redis.url))
-        assert_three_fates(python(folder, "demo.py"))
+    for file in folder.iterdir():  # tests share brokers, and so need queues of their own
+        file.write_text(file.read_text().replace("orders", queue))
+    assert_three_fates(python(folder, "demo.py", WORKERKIT_URL=broker.url))
     assert not (folder / "shop.db").exists()
 
 

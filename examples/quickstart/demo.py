@@ -2,8 +2,34 @@
 
 import asyncio
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from shop import Order, app
+
+from workerkit import DeadLetterEvent, Message
+
+unfinished = {"teapot": "good", "kettle": "slow", "yacht": "stolen"}
+
+
+def finish(item: str) -> None:
+    unfinished.pop(item, None)
+    if not unfinished:
+        app.stop()
+
+
+@app.around
+@contextmanager
+def after_success(message: Message) -> Iterator[None]:
+    yield
+    finish(message.id)
+
+
+@app.on_dead_letter
+async def after_death(event: DeadLetterEvent) -> None:
+    letter = event.letter
+    print(f"dead letter:  {letter.body.decode()}, {letter.cause}: {letter.reason}")
+    finish(letter.id)
 
 
 class OneLine(logging.Formatter):
@@ -12,19 +38,10 @@ class OneLine(logging.Formatter):
 
 
 async def main() -> None:
-    orders = app.queue("orders")
-    async with app, asyncio.TaskGroup() as tasks:
-        await app.publish("orders", Order(item="teapot"), id="teapot")
-        await app.publish("orders", Order(item="kettle", card="slow"), id="kettle")
-        await app.publish("orders", Order(item="yacht", card="stolen"), id="yacht")
-
-        tasks.create_task(app.run())
-        while (stats := await orders.stats()).ready or stats.delayed or stats.held:
-            await asyncio.sleep(0.1)
-        app.stop()
-
-        async for letter in orders.dead_letters():
-            print(f"dead letter:  {letter.body.decode()}, {letter.cause}: {letter.reason}")
+    async with app:
+        for item, card in unfinished.items():
+            await app.publish("orders", Order(item=item, card=card), id=item)
+        await app.run()
 
 
 if __name__ == "__main__":
