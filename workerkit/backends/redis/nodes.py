@@ -12,6 +12,7 @@ from redis.exceptions import MovedError, RedisError
 from workerkit.backends.redis.connection import Connection
 from workerkit.backends.redis.failures import DROPPED, failure, link_failure
 from workerkit.backends.redis.url import Address, Login, parse_target
+from workerkit.backends.tls import tls_context
 from workerkit.config import Settings
 from workerkit.errors import BrokerError, ConfigError, ErrorKind
 
@@ -199,15 +200,7 @@ class Nodes:
 
     def _tls_context(self) -> ssl.SSLContext | None:
         if self.target.secure and self._tls is None:
-            tls = self._settings.tls
-            try:
-                context = ssl.create_default_context(cafile=tls.ca)
-                if tls.cert:
-                    context.load_cert_chain(tls.cert, tls.key, password="")
-            except OSError as error:
-                files = ", ".join(str(path) for path in (tls.ca, tls.cert, tls.key) if path)
-                raise BrokerError(f"tls: cannot load {files}: {error}", ErrorKind.TLS) from None
-            self._tls = context
+            self._tls = tls_context(self._settings.tls)
         return self._tls
 
 

@@ -13,7 +13,7 @@ from workerkit.backends.rabbitmq.amqp import failures
 from workerkit.backends.rabbitmq.amqp.codec import decode, wire
 from workerkit.backends.rabbitmq.amqp.connection import Connection
 from workerkit.backends.rabbitmq.amqp.links import Batch, Receiver, Sender
-from workerkit.backends.rabbitmq.amqp.nodes import nodes_of, tls_context
+from workerkit.backends.rabbitmq.amqp.nodes import nodes_of
 from workerkit.backends.rabbitmq.amqp.sections import (
     CORRELATION_ID,
     VALUE,
@@ -21,6 +21,7 @@ from workerkit.backends.rabbitmq.amqp.sections import (
     read_head,
 )
 from workerkit.backends.rabbitmq.amqp.session import Session
+from workerkit.backends.tls import tls_context
 from workerkit.config import Settings
 from workerkit.errors import BrokerError, ErrorKind
 

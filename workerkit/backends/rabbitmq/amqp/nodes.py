@@ -1,12 +1,10 @@
 """Where a broker's nodes are, and how to prove who we are to them."""
 
-import ssl
 from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
 from workerkit.config import Settings
-from workerkit.config.models import TLSSettings
-from workerkit.errors import BrokerError, ConfigError, ErrorKind
+from workerkit.errors import ConfigError
 
 _PORTS = {"amqp": 5672, "amqps": 5671}
 _FORM = (
@@ -54,16 +52,3 @@ def _node(url: str, settings: Settings) -> Node:
         user=None if tls.cert and password is None else unquote(parts.username or "guest"),
         password="guest" if password is None else password,
     )
-
-
-def tls_context(tls: TLSSettings) -> ssl.SSLContext:
-    """Verifies the certificate and the host name. Reads files."""
-    try:
-        context = ssl.create_default_context(cafile=tls.ca)
-        if tls.cert:
-            # Without a password, OpenSSL would ask at the terminal for an encrypted key's.
-            context.load_cert_chain(tls.cert, tls.key, password="")
-    except OSError as error:
-        files = ", ".join(str(path) for path in (tls.ca, tls.cert, tls.key) if path)
-        raise BrokerError(f"tls: cannot load {files}: {error}", ErrorKind.TLS) from None
-    return context
