@@ -1,7 +1,8 @@
 """Message workers: decorate a function, and a TOML policy settles what it returns or raises."""
 
-from workerkit.app import App
-from workerkit.client.queue import Queue
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from workerkit.errors import (
     BadResult,
     BatchError,
@@ -24,9 +25,25 @@ from workerkit.events import (
     QualityEvent,
     Subscription,
 )
-from workerkit.handlers import Handlers
 from workerkit.message import Cause, DeadLetter, Message, Stats
 from workerkit.outcomes import Accept, Discard, Outcome, Requeue, Retry
+
+if TYPE_CHECKING:
+    from workerkit.app import App
+    from workerkit.client.queue import Queue
+    from workerkit.handlers import Handlers
+else:
+    # These bring in pydantic and anyio, and the command must answer signals before that is done.
+    _HEAVY = {"App": "app", "Handlers": "handlers", "Queue": "client.queue"}
+
+    def __getattr__(name: str) -> object:
+        if name not in _HEAVY:
+            raise AttributeError(f"module 'workerkit' has no attribute {name!r}")
+        return getattr(import_module(f"workerkit.{_HEAVY[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *_HEAVY]
+
 
 __all__ = [
     "Accept",

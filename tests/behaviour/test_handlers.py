@@ -260,7 +260,8 @@ async def test_the_lifespan_is_entered_by_a_worker_only(memory_url, queue):
 
 
 def test_importing_loads_no_command_line_library_or_driver():
-    code = "import sys, workerkit; print({'typer', 'rich', 'redis', 'sqlite3'} & set(sys.modules))"
+    unwanted = "{'typer', 'rich', 'redis', 'sqlite3'}"
+    code = f"import sys; from workerkit import *; print({unwanted} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -18,6 +19,12 @@ from workerkit.client.publishing import Publisher
 from workerkit.runtime.loops import new_event_loop
 
 _DIAL_TIMEOUT = 5.0  # for each address of a host
+_Answer = Callable[[list[str] | BaseException], None]
+
+if sys.version_info >= (3, 12):
+    _new_task = partial(asyncio.Task, eager_start=True)  # saves a turn of the loop
+else:
+    _new_task = asyncio.Task
 
 _lock = threading.Lock()  # held to start a loop and to hand it work
 _running: "set[_LoopThread]" = set()
@@ -32,13 +39,16 @@ class BackgroundPublisher:
         self._thread: _LoopThread | None = None
 
     def publish(self, publication: Publication) -> list[str]:
-        answer: SimpleQueue[asyncio.Task[list[str]]] = SimpleQueue()
+        answers: SimpleQueue[list[str] | BaseException] = SimpleQueue()
         with _lock:
             if self._thread is None or self._thread not in _running:
                 self._thread = _LoopThread(self._new_backend())
                 weakref.finalize(self, self._thread.stop).atexit = False
-            self._thread.submit(publication, answer.put)
-        return answer.get().result()
+            self._thread.submit(publication, answers.put)
+        answer = answers.get()
+        if isinstance(answer, BaseException):
+            raise answer
+        return answer
 
 
 class _LoopThread:
@@ -47,7 +57,7 @@ class _LoopThread:
         self._loop = new_event_loop()
         self._loop.create_connection = partial(_connect, self._loop.create_connection)  # type: ignore[method-assign]
         self._stopping = asyncio.Event()
-        self._publishes: set[asyncio.Task[list[str]]] = set()
+        self._publishes: set[asyncio.Task[None]] = set()
         started: SimpleQueue[BaseException | None] = SimpleQueue()
         # A daemon: every publish is waited for by its caller, so exit has nothing to wait for.
         threading.Thread(
@@ -57,16 +67,19 @@ class _LoopThread:
             raise error
         _running.add(self)
 
-    def submit(
-        self, publication: Publication, answer: Callable[[asyncio.Task[list[str]]], None]
-    ) -> None:
-        def start() -> None:
-            task = self._loop.create_task(self._publisher.publish(publication))
-            self._publishes.add(task)
-            task.add_done_callback(answer)
-            task.add_done_callback(self._publishes.discard)
+    def submit(self, publication: Publication, answer: _Answer) -> None:
+        self._loop.call_soon_threadsafe(self._start, publication, answer)
 
-        self._loop.call_soon_threadsafe(start)
+    def _start(self, publication: Publication, answer: _Answer) -> None:
+        task = _new_task(self._publish(publication, answer), loop=self._loop)
+        self._publishes.add(task)
+        task.add_done_callback(self._publishes.discard)
+
+    async def _publish(self, publication: Publication, answer: _Answer) -> None:
+        try:
+            answer(await self._publisher.publish(publication))
+        except BaseException as error:
+            answer(error)
 
     def stop(self) -> None:
         if self in _running:
