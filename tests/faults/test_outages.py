@@ -2,9 +2,13 @@ import asyncio
 import time
 from itertools import groupby
 
+import pytest
+
+from tests.brokers import free_port, wait_until
+from tests.cli.conftest import probe
 from tests.faults.proxy import Proxy
 from tests.support import dead_letters, eventually, make_app, running
-from workerkit import Quality
+from workerkit import PublishError, Quality
 from workerkit.errors import ErrorKind
 
 CREATE, DESTROY, MESSAGE = "create", "destroy", "message"
@@ -95,6 +99,50 @@ async def test_a_deleted_queue_is_reported_and_work_resumes(site, queue):
         await eventually(lambda: steps.count(MESSAGE) == 2)
     outage = [Quality.MAYBE_STALE, ErrorKind.NOT_FOUND, Quality.OK]
     assert [step for step, _ in groupby(steps)] == [CREATE, MESSAGE, *outage, MESSAGE, DESTROY]
+
+
+async def test_a_worker_goes_on_while_an_alarm_refuses_its_publishes(rabbitmq_site, queue):
+    app, alarmed, handled = make_app(rabbitmq_site.url), asyncio.Event(), set()
+
+    @app.handler(queue, concurrency=2, prefetch=2)  # so nearly all are fetched during the alarm
+    async def handle(number: int):
+        await alarmed.wait()
+        handled.add(number)
+
+    async def answer_is(wanted):
+        try:
+            await app.publish(f"{queue}-other", 1, timeout=3)
+        except PublishError as error:
+            return wanted in str(error)
+        return wanted == "confirmed"
+
+    async with running(app):
+        await app.publish_many(queue, range(100))
+        rabbitmq_site.set_alarm(True)
+        try:
+            await eventually(lambda: answer_is("memory or disk"))
+            alarmed.set()
+            await eventually(lambda: len(handled) == 100 and not app.subscription(queue).unsettled)
+            assert await answer_is("memory or disk")
+        finally:
+            alarmed.set()
+            rabbitmq_site.set_alarm(False)
+        await eventually(lambda: answer_is("confirmed"))
+
+
+@pytest.mark.parametrize("site", ["rabbitmq"], indirect=True)
+def test_readyz_follows_rabbitmq_down_and_up(site, tmp_path, workerkit_run):
+    port = free_port()
+    (tmp_path / "workerkit.toml").write_text(f'worker.health = "127.0.0.1:{port}"')
+    workerkit_run("holding")
+    wait_until(lambda: probe(port, "/readyz") == 200, "/readyz to pass")
+    site.server.kill()
+    try:
+        wait_until(lambda: probe(port, "/readyz") == 503, "/readyz to fail")
+        assert probe(port, "/livez") == 200
+    finally:
+        site.restart()
+    wait_until(lambda: probe(port, "/readyz") == 200, "/readyz to pass again")
 
 
 async def test_a_message_cut_off_on_every_run_is_kept_with_a_true_reason(rabbitmq_site, queue):

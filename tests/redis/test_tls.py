@@ -1,7 +1,10 @@
 import pytest
 import trustme
+from redis.crc import key_slot
 
 from tests.redis.rigs import error_of, rig_for
+from tests.redis.test_failover import cluster_port
+from tests.support import eventually
 from workerkit.errors import ErrorKind
 from workerkit.testing.conformance.rig import ids
 
@@ -62,6 +65,33 @@ async def test_a_sentinel_and_its_primary_both_speak_tls(start, files, queue):
     async with rig_for(url, queue, settings={"tls": tls}) as rig:
         consumer, messages = await rig.held("a")
         assert (ids(messages), await rig.settle(consumer, accepted=messages)) == (["a"], [])
+
+
+@pytest.mark.parametrize("identity", ["server", "misnamed"])
+async def test_a_cluster_node_that_is_not_in_the_url_is_verified_too(start, files, queue, identity):
+    tls = {name: files / name for name in ("ca", "cert", "key")}
+
+    def node(pem, slots):
+        options = ("--tls-cert-file", pem, "--tls-key-file", pem, "--tls-ca-cert-file", tls["ca"])
+        options += ("--cluster-enabled", "yes", "--tls-cluster", "yes")
+        server = start(*options, tls=True, port=cluster_port())
+        trusting = {"ssl_cert_reqs": "none", "ssl_certfile": files / "server"}
+        client = server.client(ssl=True, decode_responses=True, **trusting)
+        client.execute_command("CLUSTER", "ADDSLOTS", *slots)
+        return server.port, lambda *words: client.execute_command("CLUSTER", *words)
+
+    slot = key_slot(queue.encode())
+    seed_port, seed = node(files / "server", set(range(16384)) - {slot})
+    owner_port, owner = node(files / identity, [slot])
+    seed("MEET", "127.0.0.1", owner_port)
+    await eventually(lambda: all("cluster_state:ok" in ask("INFO") for ask in (seed, owner)))
+    url = f"rediss+cluster://127.0.0.1:{seed_port}"
+    async with rig_for(url, queue, settings={"tls": tls}) as rig:
+        if identity == "misnamed":
+            assert (await error_of(rig.send("a"))).kind is ErrorKind.TLS
+        else:
+            consumer, messages = await rig.held("a")
+            assert (ids(messages), await rig.settle(consumer, accepted=messages)) == (["a"], [])
 
 
 async def test_a_private_authority_replaces_the_systems(secure, files, monkeypatch):
