@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 
 import anyio
 import pytest
@@ -237,3 +237,33 @@ async def test_work_does_not_grow_with_what_is_stored(rig, monkeypatch):
     await rig.send(*numbered(1000), delay=LONG)
     await rig.send(*numbered(1000))
     assert await steps_for_one_round() < few * 1.2
+
+
+async def test_the_log_stays_short_and_is_checkpointed_only_with_writers_kept_out(
+    path, monkeypatch
+):
+    """Before SQLite 3.51.3, a checkpoint beside a writer can drop committed transactions."""
+    connect, could_write = sqlite3.connect, []
+
+    def try_to_write(statement):
+        if "wal_checkpoint" in statement:
+            with closing(connect(path, timeout=0, isolation_level=None)) as rival:
+                with suppress(sqlite3.OperationalError):
+                    rival.execute("BEGIN IMMEDIATE")
+                could_write.append(rival.in_transaction)
+
+    def traced(*arguments, **options):
+        connection = connect(*arguments, **options)
+        connection.set_trace_callback(try_to_write)
+        return connection
+
+    monkeypatch.setattr(sqlite3, "connect", traced)
+    async with Rig.open(subject(f"sqlite:///{path}")) as rig:
+        for number in range(20):
+            await rig.send(str(number), body=bytes(1_000_000))
+            assert os.path.getsize(f"{path}-wal") < 6_000_000
+        automatic = await rig.backend._database.read(
+            "q", lambda tables: tables._run("PRAGMA wal_autocheckpoint").fetchone()
+        )
+    assert automatic == (0,)
+    assert 3 <= len(could_write) <= 5 and not any(could_write)

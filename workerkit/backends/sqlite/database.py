@@ -208,6 +208,8 @@ class _Thread(threading.Thread):
                 if jobs:
                     connection.execute(begin)
                     self._transact(connection, jobs)
+                    if jobs is self._writes:
+                        self.file.checkpoint()
             if self._watches:
                 self._check_watches(connection)
             self._changed.clear()

@@ -3,12 +3,14 @@
 import os
 import sqlite3
 import time
+from contextlib import closing, suppress
 
 from workerkit.errors import BrokerError, ErrorKind
 from workerkit.text import printable
 
 APPLICATION_ID = int.from_bytes(b"wkit")
 FORMAT_VERSION = 1
+_LOG_BYTES = 4 * 1024 * 1024
 
 # A row of `messages` never changes. One small row in `delayed`, `ready`, `leases` or `dead` says
 # where the message is, so that moving it does not rewrite its body.
@@ -43,7 +45,8 @@ _PRAGMAS = (
     "fullfsync = ON",  # on macOS, a plain fsync stops short of the disk
     "secure_delete = FAST",  # some builds would write every accepted body again, as zeros
     "temp_store = MEMORY",
-    f"journal_size_limit = {32 * 1024 * 1024}",
+    "wal_autocheckpoint = 0",  # see `File.checkpoint`
+    f"journal_size_limit = {_LOG_BYTES}",  # so the log's file is larger only when the log is
 )
 _KINDS = {
     sqlite3.SQLITE_BUSY: ErrorKind.CONNECTION,
@@ -79,6 +82,7 @@ class File:
         self.path = path
         self._connection: sqlite3.Connection | None = None
         self._inode: int | None = None
+        self._log = ""
 
     def connect(self) -> sqlite3.Connection:
         if self._connection is None:
@@ -92,10 +96,24 @@ class File:
                 connection.close()
                 raise
             self._connection, self._inode = connection, self._inode_now()
+            self._log = f"{os.path.realpath(self.path)}-wal"
         elif self._inode != self._inode_now():
             # SQLite would go on confirming writes that no other process could ever read.
             raise self.error("the file was deleted or replaced while in use", ErrorKind.NOT_FOUND)
         return self._connection
+
+    def checkpoint(self) -> None:
+        """Copy a long log into the file, while a second connection keeps all writers out.
+
+        SQLite's own checkpoints run beside writers. Before 3.51.3, one that meets a writer who
+        starts the log anew can drop committed transactions: sqlite.org/wal.html#walresetbug.
+        """
+        with suppress(OSError, sqlite3.Error):  # the log is intact, and the next write tries again
+            if os.stat(self._log).st_size > _LOG_BYTES:
+                connection = self.connect()
+                with closing(sqlite3.connect(self.path, timeout=0, isolation_level=None)) as guard:
+                    guard.execute("BEGIN IMMEDIATE")
+                    connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def close(self) -> None:
         if self._connection is not None:
