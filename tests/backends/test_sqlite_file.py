@@ -267,3 +267,9 @@ async def test_the_log_stays_short_and_is_checkpointed_only_with_writers_kept_ou
         )
     assert automatic == (0,)
     assert 3 <= len(could_write) <= 5 and not any(could_write)
+
+
+async def test_an_emptied_utf_16_database_is_not_taken_for_a_new_file(path):
+    sql(path, "PRAGMA encoding = 'UTF-16'", "CREATE TABLE t (a)", "DROP TABLE t")
+    with pytest.raises(BrokerError, match="not workerkit's"):
+        await ping(path)

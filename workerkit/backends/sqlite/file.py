@@ -148,7 +148,9 @@ class File:
             """SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
             FROM pragma_application_id, pragma_user_version"""
         ).fetchone()
-        if not (application or version or tables):
+        # Bodies are read joined as text, which any other encoding would alter.
+        is_utf8 = connection.execute("PRAGMA encoding").fetchone() == ("UTF-8",)
+        if is_utf8 and not (application or version or tables):
             return True
         if application != APPLICATION_ID:
             problem = "this database is not workerkit's; give the queues a file of their own"
