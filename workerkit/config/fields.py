@@ -15,7 +15,7 @@ _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):([0-9]{1,5})")
 def check_queue_name(name: str) -> str:
     """Raises ValueError for a name that some broker could not use."""
     if not isinstance(name, str) or not name or not name.isprintable():
-        raise ValueError(f"a queue name must be printable text, got {name!r}")
+        raise ValueError(f"a queue name must be printable text, got {name!r:.200}")
     if len(name.encode()) > _MAX_NAME_BYTES:
         raise ValueError(f"a queue name can take {_MAX_NAME_BYTES} bytes at most")
     return name
