@@ -124,7 +124,13 @@ async def test_misuse_is_explained(local_app, queue):
     with pytest.raises(WorkerkitError, match="async with app"):
         await polled.poll()
     async with local_app:
-        for arguments in ({"count": 0}, {"acknowledge": "no"}, {"visibility": 0}, {"timeout": -1}):
+        for arguments in (
+            {"count": 0},
+            {"count": 10**30},
+            {"acknowledge": "no"},
+            {"visibility": 0},
+            {"timeout": -1},
+        ):
             with pytest.raises(ValueError):
                 await polled.poll(**arguments)
         await local_app.publish(queue, 1)

@@ -86,6 +86,7 @@ async def test_odd_queue_names_are_just_names(app, queue, name):
         ({"headers": {"a": [1]}}, "cannot carry this list"),
         ({"headers": {"a": 2**63}}, "64-bit"),
         ({"headers": {"a": "x" * 70_000}}, "64 KiB"),
+        ({"headers": {"a": "\ud800"}}, "the header 'a' has a lone surrogate"),
         ({"id": "x" * 256}, "255 bytes"),
         ({"exchange": "shop"}, "needs RabbitMQ"),
     ],

@@ -162,10 +162,17 @@ def _new_ids(count: int) -> list[str]:
     return os.urandom(16 * count).hex(" ", 16).split()
 
 
+def _size(what: str, text: str) -> int:
+    try:
+        return len(text.encode())
+    except UnicodeEncodeError:
+        raise ValueError(f"{what} has a lone surrogate, which UTF-8 cannot carry") from None
+
+
 def _short(name: str, text: str) -> str:
     if not isinstance(text, str):
         raise TypeError(f"`{name}` must be text, got {type(text).__name__}")
-    if len(text.encode()) > _SHORT_TEXT:
+    if _size(f"`{name}`", text) > _SHORT_TEXT:
         raise ValueError(f"`{name}` can take {_SHORT_TEXT} bytes at most")
     return text
 
@@ -180,7 +187,7 @@ def _checked_headers(headers: Mapping[str, HeaderValue]) -> dict[str, HeaderValu
                 pass
             case str():
                 value = str.__str__(value)
-                size += len(value.encode())
+                size += _size(f"the header {name!r}", value)
             case bytes():
                 size += len(value)
             case int() if -(2**63) <= value < 2**63:

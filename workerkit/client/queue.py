@@ -39,8 +39,8 @@ class Queue:
         A message that is not settled within `visibility` comes back. With `acknowledge="auto"`
         it is accepted before it is returned, and so is delivered at most once.
         """
-        if not isinstance(count, int) or count < 1:
-            raise ValueError(f"`count` must be a whole number from 1, got {count!r}")
+        if not isinstance(count, int) or not 1 <= count < 2**31:
+            raise ValueError(f"`count` must be a whole number from 1, below 2**31; got {count!r}")
         if acknowledge not in ("manual", "auto"):
             raise ValueError(f'`acknowledge` must be "manual" or "auto", got {acknowledge!r}')
         connection = self._connections.current()
