@@ -1,6 +1,6 @@
 """A message as handlers see it, what a broker remembers of it, and its dead letter."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -47,7 +47,8 @@ REDRIVEN = History(redelivered=True, redriven=True)
 class Holder(Protocol):
     """Whoever settles a polled message on the caller's behalf."""
 
-    async def settle(self, messages: "list[Message]", outcome: Any) -> None: ...
+    async def settle(self, messages: "Sequence[Message]", outcome: Any) -> None:
+        """Settle those of the messages that it holds."""
 
     async def extend(self, message: "Message", duration: Duration) -> None: ...
 
@@ -128,22 +129,24 @@ class Message:
 
     async def settle(self, outcome: Any) -> None:
         """Settle a polled message. Raises `LeaseLost` if it has gone back to the queue."""
-        await self.polled_by().settle([self], outcome)
+        await holders_of([self]).pop().settle([self], outcome)
 
     async def extend(self, seconds: Duration) -> None:
         """Keep a polled message for this long from now. Raises `LeaseLost` if it is too late."""
-        await self.polled_by().extend(self, seconds)
-
-    def polled_by(self) -> Holder:
-        if not hasattr(self, "holder"):
-            raise WorkerkitError(
-                "only a polled message is settled or extended by hand: a handler returns an "
-                "outcome, and its lease is renewed for it"
-            )
-        return self.holder
+        await holders_of([self]).pop().extend(self, seconds)
 
     def __repr__(self) -> str:
         return f"<Message {self.id!r} on {self.queue!r}, attempt {self.attempt}>"
+
+
+def holders_of(messages: Iterable[Message]) -> set[Holder]:
+    try:
+        return {message.holder for message in messages}
+    except AttributeError:
+        raise WorkerkitError(
+            "only a polled message is settled or extended by hand: a handler returns an outcome, "
+            "and its lease is renewed for it"
+        ) from None
 
 
 class Cause(StrEnum):

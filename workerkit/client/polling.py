@@ -13,7 +13,7 @@ from workerkit.backends import Backend, Consumer, Role
 from workerkit.clock import Signal
 from workerkit.durations import Duration, seconds, spell
 from workerkit.errors import BrokerError, ErrorKind, LeaseLost, WorkerkitError
-from workerkit.message import FRESH, Envelope, Holder, Message
+from workerkit.message import FRESH, Envelope, Holder, Message, holders_of
 from workerkit.outcomes import Accept, Outcome
 from workerkit.policy import Policy
 from workerkit.runtime.backoff import Backoff
@@ -75,13 +75,10 @@ class Poller:
 
 async def settle_polled(messages: Sequence[Message], outcome: object) -> None:
     """One round trip, unless overlapping polls spread the messages over consumers."""
-    by_holder: defaultdict[Holder, list[Message]] = defaultdict(list)
-    for message in messages:
-        by_holder[message.polled_by()].append(message)
     lost = []
-    for holder, held in by_holder.items():
+    for holder in holders_of(messages):
         try:
-            await holder.settle(held, outcome)
+            await holder.settle(messages, outcome)
         except LeaseLost as error:
             lost += error.ids
     if lost:
@@ -91,7 +88,7 @@ async def settle_polled(messages: Sequence[Message], outcome: object) -> None:
 class _Settled:
     """The holder of a message after its first settlement."""
 
-    async def settle(self, messages: list[Message], outcome: Any) -> None:
+    async def settle(self, messages: Sequence[Message], outcome: Any) -> None:
         pass
 
     async def extend(self, message: Message, duration: Duration) -> None:
@@ -109,6 +106,7 @@ class _Leases:
         self._policy = policy
         self._telemetry = QueueTelemetry(backend.system, queue)
         self._attached = False
+        self._made_views = False
 
     async def take(self, poll: Poll) -> list[Message]:
         with self._telemetry.receive() as span:
@@ -118,6 +116,7 @@ class _Leases:
             lost = await self._send(Settlements(accepted=messages))
             messages = [message for message in messages if message not in lost]
         if poll.headers_codec is not None:
+            self._made_views = True
             read = partial(_decoded_envelope, poll.headers_codec)
             messages = [Message(m.queue, m.body, m, read, m.history) for m in messages]
         holder: Holder = _SETTLED if poll.auto_acknowledge else self
@@ -169,16 +168,17 @@ class _Leases:
         buried = {burial.message for burial in burials}
         return [message for message in messages if message not in buried]
 
-    async def settle(self, messages: list[Message], outcome: Any) -> None:
+    async def settle(self, messages: Sequence[Message], outcome: Any) -> None:
         kind = outcome if isinstance(outcome, type) else type(outcome)
         if not issubclass(kind, Outcome):
             raise TypeError(f"expected Accept, Discard, Requeue or Retry, got {kind.__name__}")
         messages = [m for m in dict.fromkeys(messages) if m.holder is self]
+        originals = list(map(_original, messages)) if self._made_views else messages
         settlements = Settlements()
         if kind is Accept:
-            settlements.accepted += map(_original, messages)
+            settlements.accepted = originals
         else:
-            for message in map(_original, messages):
+            for message in originals:
                 settlements.add(message, self._policy.returned(message, outcome))
 
         # Marked before the trip, so that a second settlement meanwhile does nothing.

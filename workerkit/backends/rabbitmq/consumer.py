@@ -29,6 +29,7 @@ _ASSUMED_SIZE = 4 << 20  # of a message, until one has been seen
 
 class WorkerConsumer(Consumer):
     max_hold: float
+    _accepts_at_once = True
 
     def __init__(self, backend: "RabbitMQBackend", queue: str) -> None:
         self._backend = backend
@@ -144,10 +145,11 @@ class WorkerConsumer(Consumer):
             while len(messages) < count and (max_bytes > 0 or not messages):
                 asked = self._affordable(count - len(messages), max_bytes)
                 await link.drain(max(0, asked - len(link.arrived)))
-                emptied, arrived = len(link.arrived) < asked, len(link.arrived)
+                arrived, buffered = len(link.arrived), link.buffered
+                emptied = arrived < asked
                 taken = await self._hand_out(link, count - len(messages), max_bytes)
                 messages += taken
-                max_bytes -= sum(len(message.body) for message in taken)
+                max_bytes -= buffered - link.buffered
                 if not emptied or len(taken) < arrived:
                     continue  # there is more, or a copy has just been put in the queue
                 left = None if deadline is None else deadline - self._clock.now()
@@ -228,7 +230,8 @@ class WorkerConsumer(Consumer):
         if mixed:
             for message in self._holding(messages):
                 message.receipt.settling = True
-        outcomes.settle(self._unclaimed(settlements.accepted), ACCEPTED)
+        accepted = self._unclaimed(settlements.accepted)
+        outcomes.settle(accepted, ACCEPTED, at_once=self._accepts_at_once)
         if mixed:
             await self._release(self._unclaimed(settlements.released))
             await self._send_on(settlements)

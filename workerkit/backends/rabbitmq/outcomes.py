@@ -88,13 +88,15 @@ def unchanged(message: Message, delay: float = 0.0) -> Copy:
     return Copy(message, address, message.receipt.stored.annotations, {"history": message.history})
 
 
-def settle(messages: Iterable[Message], state: wire.DeliveryState) -> None:
+def settle(messages: Iterable[Message], state: wire.DeliveryState, *, at_once: bool = True) -> None:
+    """`at_once`: written now, not on the loop's next turn, which a crash could prevent."""
     by_link: dict[Receiver, list[int]] = defaultdict(list)
     for message in messages:
         by_link[message.receipt.link].append(message.receipt.id)
     for link, ids in by_link.items():
         link.settle(ids, state)
-        link.session.connection.flush()
+        if at_once:
+            link.session.connection.flush()
 
 
 async def move(client: Client, copies: Sequence[Copy]) -> None:

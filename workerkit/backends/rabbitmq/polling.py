@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class PollingConsumer(WorkerConsumer):
+    _accepts_at_once = False  # they leave with the drain that `settle` waits for
+
     def __init__(self, backend: "RabbitMQBackend", queue: str) -> None:
         super().__init__(backend, queue)
         self._deadlines: dict[Message, float] = {}
@@ -39,14 +41,14 @@ class PollingConsumer(WorkerConsumer):
 
     async def settle(self, settlements: Settlements) -> list[Message]:
         await self._expire()
-        too_late = [m for m in settlements.messages() if m not in self._deadlines]
-        if too_late:
-            settlements = settlements.of(self._deadlines.__contains__)
-        messages = settlements.messages()
-        links = {message.receipt.link for message in self._holding(messages)}
+        messages, deadlines = settlements.messages(), self._deadlines
+        if too_late := [message for message in messages if message not in deadlines]:
+            settlements = settlements.of(deadlines.__contains__)
+            messages = settlements.messages()
+        links = [link for link in {m.receipt.link for m in messages} if not link.error]
         missed = await super().settle(settlements)
         for message in messages:
-            self._deadlines.pop(message, None)
+            deadlines.pop(message, None)
         for link in links:
             # The caller is told whether it worked, and may exit next: see that the broker has it.
             await link.drain(0)

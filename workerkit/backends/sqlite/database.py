@@ -25,7 +25,7 @@ LOCK_WAIT = 5.0
 _LOCK_RETRY = 0.001  # SQLite's own waiting backs off to 100 ms, and starves under a busy neighbour
 _SILENCE = 25.0
 # How often to look for other processes' writes: more seldom the longer that nothing has come.
-_FIRST_TICK, _LAST_TICK = 0.001, 0.01
+_FIRST_TICK, _LAST_TICK = 0.001, 0.02
 _LONGEST_BATCH = 0.05
 
 

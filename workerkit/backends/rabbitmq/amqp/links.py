@@ -1,6 +1,7 @@
 """The two ends of a link: a sender with confirmations, and a receiver with credit."""
 
 import itertools
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -204,6 +205,7 @@ class Receiver(Link):
         self.available = 0  # messages that the queue had ready at the end of the last drain
         self.interruptions = 0  # times that the broker made another single consumer active
         self._limit = 0  # the `count` at which our credit runs out
+        self._woke_at = 0.0
         session.receiver = self
         super().__init__(
             session,
@@ -238,6 +240,13 @@ class Receiver(Link):
         await self.answer(lambda: not self.draining)
         self.grant(credit, drain=True)
         await self.answer(lambda: not self.draining)
+
+    def after_reading(self) -> None:
+        """Whoever drains waits for the end, and meanwhile needs only a sign of life."""
+        now = time.monotonic()
+        if not self.draining or now - self._woke_at > failures.PATIENCE / 25:
+            self._woke_at = now
+            self.changed.notify()
 
     def take(self, count: int, max_bytes: float = float("inf")) -> list[Delivery]:
         arrived = self.arrived

@@ -89,7 +89,7 @@ class Session:
         self.pump()
         if self.receiver:
             self.reopen_window()
-            self.receiver.changed.notify()
+            self.receiver.after_reading()
 
     def on_transfer(self, delivery: int | None, payload: bytes, more: bool) -> None:
         self.stirred = True

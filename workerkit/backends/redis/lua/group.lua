@@ -90,6 +90,31 @@ local function held(receipt)
   return receipt, false
 end
 
+-- A call costs more than the work of most commands. Given commands as {name, key[, group]}, this
+-- returns a function that gathers arguments for them, and one that runs each on all those.
+local function gathered(...)
+  local commands, arguments, n = { ... }, {}, 0
+  local function flush()
+    for _, head in ipairs(n > 0 and commands or {}) do
+      if head[3] then
+        call(head[1], head[2], head[3], unpack(arguments, 1, n))
+      else
+        call(head[1], head[2], unpack(arguments, 1, n))
+      end
+    end
+    n = 0
+  end
+  return function(first, second)
+    n = n + 1
+    arguments[n] = first
+    if second then
+      n = n + 1
+      arguments[n] = second
+    end
+    if n >= 2000 then flush() end -- `unpack` fails near 8,000
+  end, flush
+end
+
 -- Copies sort as their IDs do, since each number comes after a letter for its length. The serial
 -- number tells apart entries of a stream that was deleted and made again.
 local function store_copy(id, packed)

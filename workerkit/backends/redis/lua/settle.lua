@@ -10,20 +10,17 @@
 local stale = {}
 local soonest = math.huge
 
-local function remove(key, is_copy)
-  end_lease(key, is_copy)
-  if is_copy then
-    call('HDEL', entries, key)
-    call('HDEL', states, key)
-  end
-end
+local remove_copy, flush_copies = gathered({ 'ZREM', leases }, { 'HDEL', holders },
+  { 'HDEL', entries }, { 'HDEL', states })
 
 local function move(action, key, is_copy, first, second, fields)
   local packed = not is_copy and cmsgpack.pack({ key, fields })
   if action == 'bury' then
     packed = packed or call('HGET', entries, key)
     call('XADD', dead, '*', 'entry', packed, 'annotations', first, 'death', second)
-    return remove(key, is_copy)
+    if not is_copy then return end_lease(key) end
+    remove_copy(key)
+    return flush_copies()
   end
   local state, at = first, 0
   if action == 'release' then
@@ -62,29 +59,27 @@ local any_alone = call('EXISTS', alone) == 1
 local accepted = tonumber(ARGV[4])
 
 -- Entries are mostly accepted in order, so one look at the pending list fences nearly all.
-local known, acknowledged = {}, {}
+local known = {}
 if accepted > 0 and ARGV[5]:byte() < 64 then
   for _, row in ipairs(pending(ARGV[5], '+', accepted, name)) do
     known[row[1]] = role ~= 'poll' or row[3] <= lease
   end
 end
-local function acknowledge()
-  if #acknowledged > 0 then call('XACK', stream, group, unpack(acknowledged)) end
-  acknowledged = {}
-end
+local acknowledge, flush_entries = gathered({ 'XACK', stream, group })
+local done = {} -- a message may be here twice
 for i = 5, 4 + accepted do
   local key, is_copy = ARGV[i], false
-  if known[key] then
-    known[key], acknowledged[#acknowledged + 1] = false, key
-    if #acknowledged == 1000 then acknowledge() end -- `unpack` fails near 8,000
+  if not known[key] then key, is_copy = held(key) end
+  if key and not done[key] then
+    done[key] = true
+    if is_copy then remove_copy(key) else acknowledge(key) end
+    if any_alone then call('SREM', alone, key) end
   else
-    if known[key] == false then acknowledge() end -- it may be here twice
-    key, is_copy = held(key)
-    if key then remove(key, is_copy) end
+    stale[#stale + 1] = i - 5
   end
-  if not key then stale[#stale + 1] = i - 5 elseif any_alone then call('SREM', alone, key) end
 end
-acknowledge()
+flush_entries()
+flush_copies()
 
 local i, position = 5 + accepted, accepted
 local expected = i <= #ARGV and first_score(due)

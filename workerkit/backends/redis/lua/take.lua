@@ -63,20 +63,28 @@ local function reclaim_overdue_entries()
 end
 
 local function lease_copies()
-  local copies = {}
-  for _, copy in ipairs(call('ZRANGEBYSCORE', due, '-inf', now, 'LIMIT', 0, count)) do
+  local copies, passed = {}, 0
+  local ready = call('ZRANGEBYSCORE', due, '-inf', now, 'LIMIT', 0, count)
+  if #ready == 0 then return copies end
+  local hold, flush_holders = gathered({ 'HSET', holders })
+  local lease_until, flush_leases = gathered({ 'ZADD', leases })
+  local ending = string.format('%d', after(lease))
+  for _, copy in ipairs(ready) do
     if bytes <= 0 then break end
     local packed = call('HGET', entries, copy)
     if packed then
       local entry = cmsgpack.unpack(packed)
-      call('HSET', holders, copy, token)
-      call('ZADD', leases, after(lease), copy)
+      hold(copy, token)
+      lease_until(ending, copy)
       copies[#copies + 1] = { copy .. ' ' .. token, entry[2], entry[1],
         call('HGET', states, copy) or FRESH .. ' ' }
       count, bytes = count - 1, bytes - size_of(entry[2])
     end
-    call('ZREM', due, copy)
+    passed = passed + 1
   end
+  flush_holders()
+  flush_leases()
+  if passed > 0 then call('ZREMRANGEBYRANK', due, 0, passed - 1) end
   return copies
 end
 
