@@ -10,6 +10,8 @@ from benchmarks.scenarios import HEADLINE, SCENARIOS, Scenario
 
 Row = tuple[list[str], Series]
 
+_SUFFIXES = {"workerkit-run": " (`run`)", "bare": " (bare loop)"}
+
 
 def describe(figures: dict[str, float]) -> str:
     return ", ".join(
@@ -38,7 +40,7 @@ def markdown(files: list[dict[str, Any]]) -> str:
     for group, members in groupby(SCENARIOS[len(compared) :], lambda scenario: scenario.group):
         scenarios = list(members)
         rows = [
-            ([broker, scenario.title + ("" if name == "workerkit" else " (`run`)")], series)
+            ([broker, scenario.title + _SUFFIXES.get(name, "")], series)
             for broker in BROKERS
             for scenario in scenarios
             for name, series in results.get((scenario.name, broker), {}).items()

@@ -118,7 +118,13 @@ SCENARIOS = [
     ),
     Scenario("idle-poll", "idle", "`poll(timeout=5)`", measures.idle, Job(style="poll", seconds=5)),
     *(
-        drained(f"backlog-{name}", "growth", f"Backlog of {count:,}", Job(count=count))
+        drained(
+            f"backlog-{name}",
+            "growth",
+            f"Backlog of {count:,}",
+            Job(count=count),
+            ours=("workerkit", "bare"),
+        )
         for name, count in TENFOLD.items()
     ),
     *(
