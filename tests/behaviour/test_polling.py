@@ -20,7 +20,7 @@ async def test_poll_returns_what_is_ready_up_to_count(app, queue, polled):
     first, some = await polled.poll(), await polled.poll(count=3)
     rest = await polled.poll(count=100, timeout=60)
     assert [[int(m.body) for m in each] for each in (first, some, rest)] == [[0], [1, 2, 3], [4, 5]]
-    await polled.settle(first + some + rest, Accept())
+    await polled.settle(iter(first + some + rest), Accept())
     await assert_empty(app, queue)
 
 

@@ -1,4 +1,4 @@
-"""The arithmetic of leases, for the backends that keep them in this process or in a file."""
+"""The arithmetic of leases that backends share."""
 
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ def after_lease(history: History, role: Role | None, alone: bool) -> History:
     return history._replace(redelivered=True, lost=history.lost + 1, deaths=history.deaths + alone)
 
 
-def fitting(sizes: Iterable[int], max_bytes: int) -> int:
+def fitting(sizes: Iterable[int], max_bytes: float) -> int:
     """How many of the first bodies to take: those that fit, but one at least if there is one."""
     totals = list(accumulate(sizes))
     return bisect_right(totals, max_bytes) or min(1, len(totals))

@@ -1,7 +1,7 @@
 """Hands out messages for the caller to settle, by the same seam and policy that a worker uses."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -73,9 +73,9 @@ class Poller:
                     await leases.consumer.close()
 
 
-async def settle_polled(messages: Sequence[Message], outcome: object) -> None:
+async def settle_polled(messages: Iterable[Message], outcome: object) -> None:
     """One round trip, unless overlapping polls spread the messages over consumers."""
-    lost = []
+    messages, lost = list(messages), []
     for holder in holders_of(messages):
         try:
             await holder.settle(messages, outcome)

@@ -1,6 +1,6 @@
 """One queue, for code that polls it or looks after it."""
 
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from typing import Literal
 
@@ -57,7 +57,7 @@ class Queue:
         )
         return await connection.poller.poll(self.name, self._policy_of(settings), poll)
 
-    async def settle(self, messages: Sequence[Message], outcome: Outcome | type[Outcome]) -> None:
+    async def settle(self, messages: Iterable[Message], outcome: Outcome | type[Outcome]) -> None:
         """Give polled messages one outcome. `LeaseLost` names those for which it came too late."""
         await settle_polled(messages, outcome)
 

@@ -180,14 +180,11 @@ class Dispatcher:
         pace.busy += elapsed * count
         if elapsed > self._timeout:
             call.interruption = call.interruption or Interruption.TIMEOUT
-        if call.result is not None or call.interruption or call.undecodable:
+        unusual = call.result is not None or call.interruption or call.undecodable
+        if unusual or self.breaker or self._telemetry.active:
             self._judge(call)
-            return
-        self._ledger.accept(call.messages)
-        if self.breaker:
-            self.breaker.record(failed=False)
-        if self._telemetry.active:
-            self._telemetry.processed(call, [None])
+        else:
+            self._ledger.accept(call.messages)
 
     def _judge(self, call: Call) -> None:
         plan = self._plan

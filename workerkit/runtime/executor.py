@@ -10,7 +10,6 @@ from contextlib import (
     AbstractAsyncContextManager,
     AbstractContextManager,
     AsyncExitStack,
-    ExitStack,
 )
 from typing import Any
 
@@ -51,53 +50,44 @@ class Executor:
         self._telemetry = telemetry
         self._subscription = subscription
 
-    async def run_async(self, call: Call) -> None:
+    async def run(self, call: Call, loop: asyncio.AbstractEventLoop) -> None:
+        """For a plain handler this never waits, so its thread can run it with one `send`."""
         current_call.set(call)
+        handler = self._handler
         try:
             arguments = self._arguments(call)
             if arguments is None:
                 return
             if not self._arounds and not self._telemetry.tracing:
-                result = await self._handler.function(*arguments)
-                call.result = result if result is None else await _awaited(result)
+                result = handler.function(*arguments)
+                if handler.is_async:
+                    result = await result  # here, to keep the handler's stack short
+                call.result = result if result is None else await self._finish(call, result, loop)
                 return
             async with AsyncExitStack() as stack:
                 try:
-                    stack.enter_context(self._telemetry.process(call))
-                    for around in self._arounds:
-                        manager = around(call.decoded[0])
-                        if isinstance(manager, AbstractAsyncContextManager):
-                            await stack.enter_async_context(manager)
-                        else:
-                            stack.enter_context(manager)
-                    call.result = await _awaited(self._handler.function(*arguments))
+                    await self._enter_wrappers(call, stack)
+                    call.result = await self._finish(call, handler.function(*arguments), loop)
                 except BaseException as error:
                     call.result = error  # a failure still, if a wrapper swallows it
                     raise
         except BaseException as error:
             call.result = error
 
-    def run_plain(self, call: Call, loop: asyncio.AbstractEventLoop) -> None:
-        current_call.set(call)
-        try:
-            arguments = self._arguments(call)
-            if arguments is None:
-                return
-            if not self._arounds and not self._telemetry.tracing:
-                result = self._handler.function(*arguments)
-                call.result = result if result is None else _awaited_on(loop, call, result)
-                return
-            with ExitStack() as stack:
-                try:
-                    stack.enter_context(self._telemetry.process(call))
-                    for around in self._arounds:
-                        stack.enter_context(around(call.decoded[0]))  # type: ignore[arg-type]
-                    call.result = _awaited_on(loop, call, self._handler.function(*arguments))
-                except BaseException as error:
-                    call.result = error
-                    raise
-        except BaseException as error:
-            call.result = error
+    async def _enter_wrappers(self, call: Call, stack: AsyncExitStack) -> None:
+        stack.enter_context(self._telemetry.process(call))
+        for around in self._arounds:
+            manager: Any = around(call.decoded[0])
+            if self._handler.is_async and isinstance(manager, AbstractAsyncContextManager):
+                await stack.enter_async_context(manager)
+            else:
+                stack.enter_context(manager)
+
+    async def _finish(self, call: Call, result: object, loop: asyncio.AbstractEventLoop) -> object:
+        """What an awaitable result comes to."""
+        if self._handler.is_async:
+            return await _awaited(result)
+        return _awaited_on(loop, call, result)
 
     def _arguments(self, call: Call) -> tuple[Any, ...] | None:
         """None if no message decodes, so that there is nothing to call the handler with."""

@@ -64,7 +64,7 @@ class TaskPool(Pool):
             call.task = task
             call.started = now()
             running.add(call)
-            waited = await self._drive(self._executor.run_async(call))
+            waited = await self._drive(self._executor.run(call, self._loop))
             call.ended = now()
             call.task = None
             running.discard(call)

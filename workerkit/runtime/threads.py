@@ -94,7 +94,8 @@ class ThreadPool(Pool):
                     self._recruit()
             call.started = now()
             running.add(call)
-            self._context.copy().run(self._executor.run_plain, call, self._loop)
+            # `next` runs the coroutine to its end, and with a default swallows the StopIteration.
+            self._context.copy().run(next, self._executor.run(call, self._loop).__await__(), None)
             call.ended = now()
             running.discard(call)
 

@@ -145,11 +145,10 @@ class WorkerConsumer(Consumer):
             while len(messages) < count and (max_bytes > 0 or not messages):
                 asked = self._affordable(count - len(messages), max_bytes)
                 await link.drain(max(0, asked - len(link.arrived)))
-                arrived, buffered = len(link.arrived), link.buffered
-                emptied = arrived < asked
+                emptied, arrived = len(link.arrived) < asked, len(link.arrived)
                 taken = await self._hand_out(link, count - len(messages), max_bytes)
                 messages += taken
-                max_bytes -= buffered - link.buffered
+                max_bytes -= sum([len(message.body) for message in taken])
                 if not emptied or len(taken) < arrived:
                     continue  # there is more, or a copy has just been put in the queue
                 left = None if deadline is None else deadline - self._clock.now()

@@ -47,11 +47,11 @@ class PollingConsumer(WorkerConsumer):
             messages = settlements.messages()
         links = [link for link in {m.receipt.link for m in messages} if not link.error]
         missed = await super().settle(settlements)
-        for message in messages:
-            deadlines.pop(message, None)
         for link in links:
             # The caller is told whether it worked, and may exit next: see that the broker has it.
             await link.drain(0)
+        for message in messages:
+            deadlines.pop(message, None)
         return too_late + missed
 
     async def renew(self, messages: Sequence[Message], lease: float) -> list[Message]:

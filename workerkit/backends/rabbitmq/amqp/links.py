@@ -4,8 +4,10 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from workerkit.backends.leases import fitting
 from workerkit.backends.rabbitmq.amqp import failures
 from workerkit.backends.rabbitmq.amqp.codec import wire
 from workerkit.clock import Signal
@@ -254,10 +256,9 @@ class Receiver(Link):
             taken, size = list(arrived), self.buffered
             arrived.clear()
         else:
-            taken, size = [], 0
-            while arrived and len(taken) < count and (size < max_bytes or not taken):
-                taken.append(arrived.popleft())
-                size += len(taken[-1][1])
+            sizes = [len(payload) for _, payload in islice(arrived, count)]
+            taken = [arrived.popleft() for _ in range(fitting(sizes, max_bytes))]
+            size = sum(sizes[: len(taken)])
         self.buffered -= size
         self.session.reopen_window()
         return taken

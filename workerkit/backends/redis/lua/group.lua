@@ -76,6 +76,11 @@ local function pending(...)
   return reply
 end
 
+-- Only a poller's lease is over as soon as its time is.
+local function in_time(row, its_lease)
+  return role ~= 'poll' or row[3] <= its_lease
+end
+
 -- The fence. Returns the ID or copy if the receipt is still good, and whether it is a copy.
 local function held(receipt)
   local copy, token = receipt:match('^(%S+) (.+)')
@@ -86,7 +91,7 @@ local function held(receipt)
   end
   local found = pending(receipt, receipt, 1)[1]
   if not found or not is_mine(found[2]) then return end
-  if role == 'poll' and found[3] > select(3, parse(found[2])) then return end
+  if not in_time(found, select(3, parse(found[2]))) then return end
   return receipt, false
 end
 
@@ -95,7 +100,8 @@ end
 local function gathered(...)
   local commands, arguments, n = { ... }, {}, 0
   local function flush()
-    for _, head in ipairs(n > 0 and commands or {}) do
+    if n == 0 then return end
+    for _, head in ipairs(commands) do
       if head[3] then
         call(head[1], head[2], head[3], unpack(arguments, 1, n))
       else
@@ -125,13 +131,18 @@ local function store_copy(id, packed)
   return copy
 end
 
-local function end_lease(key, is_copy)
-  if is_copy then
-    call('ZREM', leases, key)
-    call('HDEL', holders, key)
-  else
-    call('XACK', stream, group, key)
-  end
+local unlease_copy, flush_copy_leases = gathered({ 'ZREM', leases }, { 'HDEL', holders })
+local unlease_entry, flush_entry_leases = gathered({ 'XACK', stream, group })
+
+local function flush_leases()
+  flush_copy_leases()
+  flush_entry_leases()
+end
+
+-- With `later`, not before `flush_leases`.
+local function end_lease(key, is_copy, later)
+  if is_copy then unlease_copy(key) else unlease_entry(key) end
+  if not later then flush_leases() end
 end
 
 -- The state of a message that comes back unsettled. `loser` is the role that lost it, if any did.

@@ -10,17 +10,19 @@
 local stale = {}
 local soonest = math.huge
 
-local remove_copy, flush_copies = gathered({ 'ZREM', leases }, { 'HDEL', holders },
-  { 'HDEL', entries }, { 'HDEL', states })
+local delete_copy, flush_copies = gathered({ 'HDEL', entries }, { 'HDEL', states })
+
+local function remove(key, is_copy, later)
+  end_lease(key, is_copy, later)
+  if is_copy then delete_copy(key) end
+end
 
 local function move(action, key, is_copy, first, second, fields)
   local packed = not is_copy and cmsgpack.pack({ key, fields })
   if action == 'bury' then
     packed = packed or call('HGET', entries, key)
     call('XADD', dead, '*', 'entry', packed, 'annotations', first, 'death', second)
-    if not is_copy then return end_lease(key) end
-    remove_copy(key)
-    return flush_copies()
+    return remove(key, is_copy)
   end
   local state, at = first, 0
   if action == 'release' then
@@ -62,24 +64,22 @@ local accepted = tonumber(ARGV[4])
 local known = {}
 if accepted > 0 and ARGV[5]:byte() < 64 then
   for _, row in ipairs(pending(ARGV[5], '+', accepted, name)) do
-    known[row[1]] = role ~= 'poll' or row[3] <= lease
+    known[row[1]] = in_time(row, lease)
   end
 end
-local acknowledge, flush_entries = gathered({ 'XACK', stream, group })
 local done = {} -- a message may be here twice
 for i = 5, 4 + accepted do
   local key, is_copy = ARGV[i], false
   if not known[key] then key, is_copy = held(key) end
   if key and not done[key] then
     done[key] = true
-    if is_copy then remove_copy(key) else acknowledge(key) end
+    remove(key, is_copy, true)
     if any_alone then call('SREM', alone, key) end
   else
     stale[#stale + 1] = i - 5
   end
 end
-flush_entries()
-flush_copies()
+flush_leases()
 
 local i, position = 5 + accepted, accepted
 local expected = i <= #ARGV and first_score(due)
@@ -95,6 +95,7 @@ while i <= #ARGV do
   end
   i, position = i + 5 + #fields, position + 1
 end
+flush_copies()
 if expected and soonest < expected then ring() end
 
 trim()

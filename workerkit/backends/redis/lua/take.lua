@@ -67,8 +67,8 @@ local function lease_copies()
   local ready = call('ZRANGEBYSCORE', due, '-inf', now, 'LIMIT', 0, count)
   if #ready == 0 then return copies end
   local hold, flush_holders = gathered({ 'HSET', holders })
-  local lease_until, flush_leases = gathered({ 'ZADD', leases })
-  local ending = string.format('%d', after(lease))
+  local lease_until, flush_endings = gathered({ 'ZADD', leases })
+  local ending = string.format('%.0f', after(lease))
   for _, copy in ipairs(ready) do
     if bytes <= 0 then break end
     local packed = call('HGET', entries, copy)
@@ -83,7 +83,7 @@ local function lease_copies()
     passed = passed + 1
   end
   flush_holders()
-  flush_leases()
+  flush_endings()
   if passed > 0 then call('ZREMRANGEBYRANK', due, 0, passed - 1) end
   return copies
 end
