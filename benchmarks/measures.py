@@ -53,6 +53,8 @@ def idle(trial: Trial) -> Figures:
     before, start = worker.sample(), perf_counter()
     time.sleep(trial.job.seconds)
     share = (worker.sample() - before) / (perf_counter() - start)
+    trial.fill(count=count)  # a worker that had died or detached would look idle too
+    trial.expect(Counts())
     trial.check_settled([worker])
     return {"idle": share * 100, "memory": memory}
 
@@ -116,7 +118,7 @@ def dead_redrive(trial: Trial) -> Figures:
     seconds, child = _command(trial, "dead", "redrive", QUEUE, "--cause", "discarded")
     moved = len(range(0, count, 3))
     trial.expect(Counts(moved, count - moved))
-    return {"rate": count / seconds, "seconds": seconds, "memory": child.peak_memory / MB}
+    return {"rate": moved / seconds, "seconds": seconds, "memory": child.peak_memory / MB}
 
 
 def _make_dead_letters(trial: Trial) -> int:

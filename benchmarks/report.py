@@ -23,7 +23,7 @@ def markdown(files: list[dict[str, Any]]) -> str:
     results = gather(files)
     compared = [scenario for scenario in SCENARIOS if scenario.group == HEADLINE]
     blocks = list(dict.fromkeys(map(_conditions, files)))
-    blocks.append("Each figure is the median of its runs; brackets give the lowest and highest.")
+    blocks.append("Each figure is the median of its runs. Brackets give the range.")
     if leads := [row for scenario in compared for row in _leads(scenario, results)]:
         headings = ["Scenario", "Broker", "workerkit", "Best peer", "Its figure", "Lead"]
         blocks += ["## Against the best peer", _table(headings, leads)]
@@ -65,7 +65,7 @@ def _leads(scenario: Scenario, results: Results) -> Iterator[list[str]]:
                     f"{scenario.title}, {HEADINGS[figure]}",
                     broker,
                     number(ours.median(figure)),
-                    peer,
+                    peer + (" (a peer failed)" if any(s.error for s in table.values()) else ""),
                     number(table[peer].median(figure)),
                     f"{ours.merit(figure) / table[peer].merit(figure):.2f}x",
                 ]

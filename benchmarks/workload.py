@@ -16,7 +16,7 @@ from pydantic import BaseModel
 
 JOB_VARIABLE = "BENCHMARK_JOB"
 QUEUE = "bench"
-# The peers may hold as many unsettled messages as workerkit does by default.
+# The peers may hold as many unsettled messages as workerkit does by default, where they can.
 PREFETCH = 1000
 RETRY_DELAY = 0.1
 WARM_UP = 20

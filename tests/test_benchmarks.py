@@ -76,6 +76,6 @@ def test_the_lead_is_over_the_best_peer_whose_runs_all_passed():
 
     text = markdown([{"date": "", "machine": "", "scale": 1, "versions": {}, "runs": runs}])
 
-    assert "| redis | 100 | repid | 25 | 4.00x |" in text
+    assert "| redis | 100 | repid (a peer failed) | 25 | 4.00x |" in text
     assert "| workerkit | 100 (90 to 400) |" in text
     assert "| ardiq | failed: 1 of 9 were never handled |" in text
