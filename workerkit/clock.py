@@ -1,5 +1,6 @@
 """The one source of time for the engine and the memory backend, so that tests can replace it."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -25,20 +26,27 @@ class Clock:
 class Signal:
     """Wakes the tasks that wait for a change. They check what they wait for in a loop."""
 
-    __slots__ = ("_event",)
+    __slots__ = ("_waiters",)
 
     def __init__(self) -> None:
-        self._event: anyio.Event | None = None
+        # Bare futures: every message's way leads through several signals, and an event costs more.
+        self._waiters: list[asyncio.Future[None]] = []
 
     def notify(self) -> None:
-        if self._event is not None:
-            self._event.set()
-            self._event = None
+        if self._waiters:
+            for waiter in self._waiters:
+                if not waiter.done():
+                    waiter.set_result(None)
+            self._waiters.clear()
 
     async def wait(self) -> None:
-        if self._event is None:
-            self._event = anyio.Event()
-        await self._event.wait()
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters.append(waiter)
+        try:
+            await waiter
+        finally:
+            if waiter in self._waiters:
+                self._waiters.remove(waiter)
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():

@@ -5,7 +5,7 @@ from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from typing import Any
 
-from workerkit.annotations import Annotations
+from workerkit.annotations import NO_ANNOTATIONS, Annotations
 from workerkit.backends.seam import Outgoing
 from workerkit.message import Cause, Death, Envelope
 
@@ -33,18 +33,13 @@ def load_envelope(
 ) -> Envelope:
     """Undo `dump_properties` and `dump_annotations`."""
     loaded = json.loads(properties) if properties else {}
-    headers = {
-        name: b64decode(value[0]) if isinstance(value, list) else value
-        for name, value in loaded.get("h", {}).items()
-    }
-    return Envelope(
-        id,
-        headers,
-        content_type=loaded.get("t", "application/json"),
-        correlation_id=loaded.get("c"),
-        annotations=load_annotations(annotations),
-        sent_at=sent_at,
-    )
+    headers = loaded.get("h", {})
+    for name, value in headers.items():
+        if isinstance(value, list):
+            headers[name] = b64decode(value[0])
+    content_type, correlation_id = loaded.get("t", "application/json"), loaded.get("c")
+    notes = load_annotations(annotations)
+    return Envelope(id, headers, content_type, correlation_id, notes, None, None, sent_at)
 
 
 def dump_annotations(annotations: Mapping[str, Any]) -> str:
@@ -52,7 +47,7 @@ def dump_annotations(annotations: Mapping[str, Any]) -> str:
 
 
 def load_annotations(stored: str | bytes | None) -> Annotations:
-    return Annotations(json.loads(stored) if stored else None)
+    return Annotations(json.loads(stored)) if stored else NO_ANNOTATIONS
 
 
 def dump_death(death: Death) -> str:

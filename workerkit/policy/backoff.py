@@ -2,6 +2,7 @@
 
 import random
 from bisect import bisect_left
+from functools import lru_cache
 from typing import NamedTuple
 
 from tenacity import RetryCallState, wait_chain, wait_exponential, wait_fixed, wait_incrementing
@@ -26,8 +27,9 @@ class Curve:
         self._backoff = backoff
         self._cap = MAX_DELAY if backoff.max is None else backoff.max
         self._wait = _wait(backoff, self._cap)
+        self.base = lru_cache(256)(self._base)  # asking tenacity costs more than a quick handler
 
-    def base(self, failures: int) -> float:
+    def _base(self, failures: int) -> float:
         """The delay after this many failures (1 or more), without jitter."""
         state = RetryCallState(None, None, (), {})  # type: ignore[arg-type]
         state.attempt_number = failures

@@ -47,7 +47,10 @@ class Policy:
 
     def rule_for(self, error: BaseException) -> ReadyRule | None:
         leaf = sole_leaf(error)
-        return next((rule for rule in self._error_rules if rule.matches_error(leaf)), None)
+        for rule in self._error_rules:
+            if rule.matches_error(leaf):
+                return rule
+        return None
 
     def bury(
         self, message: Message, cause: Cause, reason: str, error: BaseException | None = None

@@ -57,12 +57,11 @@ def judge(policy: Policy, call: Call, *, batch: bool) -> Judgement:
     whole = []
     for message in messages:
         judged = judge_one(policy, message, results)
-        failed = judged.error is not None or judged.spent_an_attempt
         if (
             len(messages) > 1
-            and failed
             and not call.given_up
             and isinstance(judged.verdict, Burial)
+            and (judged.error is not None or judged.spent_an_attempt)
         ):
             call.result = judged.result
             return Judgement(settled, to_split=messages)
@@ -73,11 +72,11 @@ def judge(policy: Policy, call: Call, *, batch: bool) -> Judgement:
 def judge_one(policy: Policy, message: Message, result: object) -> Judged:
     if result is None:
         return Judged(message, None, None)
-    if isinstance(result, _LAZY) or inspect.isawaitable(result):
+    if not isinstance(result, BaseException):
+        if not isinstance(result, _LAZY) and not inspect.isawaitable(result):
+            return Judged(message, result, policy.returned(message, result))
         result = BadResult(f"the handler returned a {type(result).__name__}, which has not run")
-    if isinstance(result, BaseException):
-        return Judged(message, result, policy.raised(message, result))
-    return Judged(message, result, policy.returned(message, result))
+    return Judged(message, result, policy.raised(message, result))
 
 
 def failure_of(call: Call, judgement: Judgement, *, batch: bool) -> BaseException | None:

@@ -1,7 +1,8 @@
 """Lets any number of tasks share one redis-py connection.
 
 redis-py lends a connection to one command at a time, which would take a socket and a round trip
-for every concurrent publish. Redis answers in order, so anyone can write while one task reads.
+for every concurrent publish. Redis answers in order, so once redis-py has logged in, anyone can
+write, and each reply goes from the socket straight to whoever is next in line.
 """
 
 import asyncio
@@ -13,9 +14,9 @@ from typing import Any, Self
 import hiredis
 import redis.asyncio
 from redis.asyncio.connection import DefaultParser
-from redis.exceptions import RedisError, ResponseError
+from redis.exceptions import InvalidResponse, RedisError
 
-from workerkit.backends.redis.failures import failure, link_failure
+from workerkit.backends.redis.failures import NOT_REDIS, dropped, failure, link_failure
 from workerkit.backends.redis.url import Address, Login
 from workerkit.errors import BrokerError
 
@@ -24,42 +25,33 @@ Command = tuple[Any, ...]
 # Silence is counted in ticks, not by the clock, so a blocked event loop is not taken for it.
 _TICK = 2.5
 _SILENCE = 15.0
-_READ_SIZE = 4 * 1024 * 1024
 
 
-class _Parser(DefaultParser):  # type: ignore[misc,valid-type]
-    """Counts its reads, so that a long reply on a slow link is not taken for silence."""
-
-    reads = 0
-
-    async def read_from_socket(self) -> None:
-        await super().read_from_socket()
-        self.reads += 1
-
-
-class Connection:
-    def __init__(self, driver: Any, longest_block: float) -> None:
+class Connection(asyncio.Protocol):
+    def __init__(self, driver: Any, hello: list[Any], longest_block: float) -> None:
         self.address = Address(driver.host, driver.port)
+        self.hello: dict[bytes, Any] = dict(zip(hello[::2], hello[1::2], strict=True))
         self.failure: BrokerError | None = None
         self.scripts: set[str] = set()  # those that the server has been sent whole
         self.sent = 0
-        self._driver = driver
-        # redis-py cannot write without a task, tell how an upload is going, or drop unsent data.
-        self._transport: asyncio.WriteTransport = driver._writer.transport
-        self._parser: _Parser = driver._parser
         self._loop = asyncio.get_running_loop()
+        self._lost = asyncio.Event()
+        self.ended = asyncio.create_task(self._disconnect_once_lost(driver))
+        self._transport: asyncio.Transport = driver._writer.transport
+        self._transport.set_protocol(self)
+        self._reader = hiredis.Reader(InvalidResponse, DefaultParser.parse_error)
+        self._reads = 0  # so that a long reply on a slow link is not taken for silence
         self._replies: deque[asyncio.Future[Any]] = deque()
         self._unwritten: list[bytes] = []
         self._patience = math.ceil((_SILENCE + longest_block) / _TICK)
         self._watchdog: asyncio.TimerHandle | None = None
         self._last_wait: tuple[int, asyncio.Future[Any]] | None = None
-        self.ended = asyncio.create_task(self._read())
 
     @classmethod
     async def open(
         cls, address: Address, login: Login, tls: ssl.SSLContext | None, longest_block: float
     ) -> Self:
-        """Connect, log in and select the database. Raises redis-py's errors."""
+        """Connect, log in, select the database and say hello. Raises redis-py's errors."""
         driver = (redis.asyncio.SSLConnection if tls else redis.asyncio.Connection)(
             host=address.host,
             port=address.port,
@@ -69,8 +61,6 @@ class Connection:
             db=login.database,
             protocol=2,
             socket_timeout=None,
-            socket_read_size=_READ_SIZE,
-            parser_class=_Parser,
             driver_info=None,  # CLIENT SETINFO would need a grant of its own
         )
         if isinstance(driver, redis.asyncio.SSLConnection):
@@ -78,10 +68,13 @@ class Connection:
             driver.ssl_context.context = tls
         try:
             await driver.connect()  # type: ignore[no-untyped-call]
+            await driver.send_command("HELLO", 2, "SETNAME", "workerkit")
+            hello = await driver.read_response()
+            await driver.can_read()  # raises if it has hung up since, which we would never hear
+            return cls(driver, hello, longest_block)
         except BaseException:
             await driver.disconnect(nowait=True)
             raise
-        return cls(driver, longest_block)
 
     def ask(self, command: Command) -> "asyncio.Future[Any]":
         """The reply to come. It may be an exception: Redis's refusal, or the link's failure."""
@@ -124,25 +117,33 @@ class Connection:
             self._transport.write(b"".join(self._unwritten))
         self._unwritten.clear()
 
-    async def _read(self) -> None:
+    def data_received(self, data: bytes) -> None:
+        self._reads += 1
+        self._reader.feed(data)
         try:
-            while not self.failure:
-                try:
-                    self._answer(await self._driver.read_response(disconnect_on_error=False))
-                except RedisError as error:
-                    # Redis speaks first only to turn a client away.
-                    if self._replies and (isinstance(error, ResponseError) or error.status_code):
-                        self._answer(error.with_traceback(None))
-                    else:
-                        self.close(failure(error, self.address))
+            while not self.failure and (reply := self._reader.gets()) is not False:
+                if self._replies:
+                    self._answer(reply)
+                elif isinstance(reply, RedisError):  # Redis speaks first only to turn a client away
+                    self.close(failure(reply, self.address))
+                else:
+                    self.close(link_failure(NOT_REDIS, self.address))
+        except InvalidResponse as error:
+            self.close(failure(error, self.address))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.close(dropped(exc, self.address))
+        self._lost.set()
+
+    async def _disconnect_once_lost(self, driver: Any) -> None:
+        try:
+            await self._lost.wait()
         finally:
             self.close()
-            await self._driver.disconnect(nowait=True)
+            await driver.disconnect(nowait=True)
 
     def _answer(self, result: object) -> None:
-        if not self._replies:
-            self.close(link_failure("what answers there does not speak as Redis", self.address))
-        elif not (reply := self._replies.popleft()).cancelled():
+        if not (reply := self._replies.popleft()).cancelled():
             reply.set_result(result)
 
     def _watch(self, reads: int = -1, unsent: int = 0, quiet_ticks: int = 0) -> None:
@@ -150,7 +151,7 @@ class Connection:
         self._watchdog = None
         if not self._replies:
             return
-        seen = self._parser.reads, self._transport.get_write_buffer_size()
+        seen = self._reads, self._transport.get_write_buffer_size()
         quiet_ticks = 0 if seen[0] != reads or seen[1] < unsent else quiet_ticks + 1
         if quiet_ticks >= self._patience:
             self.close(link_failure("it has stopped answering", self.address))

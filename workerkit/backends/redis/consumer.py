@@ -71,23 +71,19 @@ class RedisConsumer(Consumer):
             await self._wait(min(left, due_in / 1000), cursors)
 
     async def settle(self, settlements: Settlements) -> list[Message]:
-        arguments: list[Any] = self._receipts(settlements.accepted)
+        messages = settlements.messages()
+        arguments: list[Any] = self._receipts(messages)
         for message, history, annotations, delay in settlements.returned:
             state = f"{dump_history(history)} {dump_annotations(annotations)}"
-            arguments += self._move("return", message, state, milliseconds(delay))
+            arguments += _move("return", message, state, milliseconds(delay))
         for message, death, annotations in settlements.buried:
-            arguments += self._move(
-                "bury", message, dump_annotations(annotations), dump_death(death)
-            )
+            arguments += _move("bury", message, dump_annotations(annotations), dump_death(death))
         for message in settlements.released:
-            arguments += self._move("release", message, "", "")
+            arguments += _move("release", message, "", "")
         if len(arguments) > _MOST_ARGUMENTS and (halves := _halves(settlements)):
             return [message for half in halves for message in await self.settle(half)]
-        trim, accepted = _TRIM[self._store.settings.trim], len(settlements.accepted)
-        stale = await self._store.run(
-            "settle", self._name, trim, accepted, *arguments, replicate=True
-        )
-        messages = settlements.messages() if stale else []
+        head = _TRIM[self._store.settings.trim], len(messages), len(settlements.accepted)
+        stale = await self._store.run("settle", self._name, *head, *arguments, replicate=True)
         return [messages[position] for position in stale]
 
     async def renew(self, messages: Sequence[Message], lease: float) -> list[Message]:
@@ -113,10 +109,6 @@ class RedisConsumer(Consumer):
             for message in messages
         ]
 
-    def _move(self, action: str, message: Message, first: str, second: str | int) -> Command:
-        fields = () if len(message.receipt) == 4 else message.receipt[1]  # a copy is stored
-        return action, *self._receipts([message]), first, second, len(fields), *fields
-
     async def _take(
         self, count: int, max_bytes: int, lease: float
     ) -> tuple[list[Message], list[Any]]:
@@ -140,6 +132,9 @@ class RedisConsumer(Consumer):
             # What is leased already must be returned; a lasting fault will meet the next call.
             with suppress(BrokerError):
                 await self._read_on(entries, more, max_bytes, lease)
+        suffix = f" {token}".encode()
+        for copy in copies:
+            copy[0] += suffix
         for entry in entries:
             entry.append(self._era)
         messages = self._reader.first_deliveries(entries)
@@ -191,6 +186,11 @@ class RedisConsumer(Consumer):
         if self._watcher is not None:
             self._watcher.close()
         self._watcher = self._watch = None
+
+
+def _move(action: str, message: Message, first: str, second: str | int) -> Command:
+    fields = () if len(message.receipt) == 4 else message.receipt[1]  # a copy is stored
+    return action, first, second, len(fields), *fields
 
 
 def _halves(settlements: Settlements) -> list[Settlements]:

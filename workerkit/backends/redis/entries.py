@@ -1,7 +1,6 @@
 """How a message is written as a stream entry, and how anyone's entry is read as a message."""
 
 import json
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -105,7 +104,7 @@ def _is_labelled(fields: list[bytes]) -> bool:
 
 def _read_label(label: bytes, annotations: bytes, sent_at: float) -> Envelope | None:
     """None if it only looks like ours."""
-    with suppress(ValueError, TypeError, AttributeError, LookupError, RecursionError):
+    try:
         _, properties, id = label.decode().split("\n", 2)
         envelope = load_envelope(id, properties, annotations, sent_at)
         if not properties or (
@@ -114,6 +113,8 @@ def _read_label(label: bytes, annotations: bytes, sent_at: float) -> Envelope | 
             and all(isinstance(value, _HEADER_TYPES) for value in envelope.headers.values())
         ):
             return envelope
+    except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
+        pass
     return None
 
 

@@ -10,6 +10,7 @@ from workerkit.errors import BrokerError, ErrorKind
 from workerkit.text import printable, shorten
 
 DROPPED = "the server closed it"
+NOT_REDIS = "what answers there does not speak as Redis"
 _DROPS = (BrokenPipeError, ConnectionAbortedError, ConnectionResetError, ssl.SSLEOFError)
 _CODES = {
     ErrorKind.CREDENTIALS: "NOAUTH WRONGPASS",
@@ -35,8 +36,11 @@ def failure(error: RedisError, address: Address, subject: str | None = None) -> 
     if isinstance(error, ResponseError) or error.status_code:
         return _refusal(error, address, subject)
     if isinstance(error, InvalidResponse):
-        return link_failure("what answers there does not speak as Redis", address)
-    cause = error.__cause__ or error.__context__
+        return link_failure(NOT_REDIS, address)
+    return dropped(error.__cause__ or error.__context__, address)
+
+
+def dropped(cause: BaseException | None, address: Address) -> BrokerError:
     if isinstance(cause, OSError) and not isinstance(cause, _DROPS):
         return link_failure(cause, address)
     return link_failure(DROPPED, address)

@@ -83,9 +83,9 @@ class Nodes:
 
     async def connect(self, address: Address, block: float = 0.0) -> Connection:
         """A connection to a node that can take writes, or in a Cluster redirect them."""
-        connection, hello = await self._greet(address, self.target.login, block)
+        connection = await self._greet(address, self.target.login, block)
         try:
-            self._check_server(address, hello)
+            self._check_server(address, connection.hello)
         except BrokerError:
             connection.close()
             raise
@@ -133,7 +133,7 @@ class Nodes:
     async def _ask_sentinel(self, address: Address, block: float) -> Connection:
         secret, service = self._settings.sentinel_password, self.target.service
         login = Login(password=secret.get_secret_value() if secret else "")
-        sentinel, _ = await self._greet(address, login)
+        sentinel = await self._greet(address, login)
         try:
             reply = await sentinel.ask(("SENTINEL", "get-master-addr-by-name", service))
         finally:
@@ -153,28 +153,18 @@ class Nodes:
             kept = [address for address in self._known if address in current]
             self._known = list(dict.fromkeys([*kept, *current]))
 
-    async def _greet(
-        self, address: Address, login: Login, block: float = 0.0
-    ) -> tuple[Connection, dict[bytes, Any]]:
+    async def _greet(self, address: Address, login: Login, block: float = 0.0) -> Connection:
         tls = self._tls_context()
         try:
             with anyio.fail_after(_CONNECT_TIMEOUT):
                 connection = await Connection.open(address, login, tls, block)
-                self._connections.add(connection)
-                connection.ended.add_done_callback(lambda _: self._connections.remove(connection))
-                try:
-                    reply = await connection.ask(("HELLO", 2, "SETNAME", "workerkit"))
-                    checked(reply, connection)
-                except BaseException:
-                    connection.close()
-                    raise
         except TimeoutError:
             raise link_failure("it did not answer in time", address) from None
         except RedisError as error:
             raise self._explained(failure(error, address), address) from None
-        except BrokerError as error:
-            raise self._explained(error, address) from None
-        return connection, dict(zip(reply[::2], reply[1::2], strict=True))
+        self._connections.add(connection)
+        connection.ended.add_done_callback(lambda _: self._connections.remove(connection))
+        return connection
 
     def _explained(self, error: BrokerError, address: Address) -> BrokerError:
         """A failed greeting, with its likely cause."""

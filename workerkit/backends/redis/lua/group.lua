@@ -76,78 +76,122 @@ local function pending(...)
   return reply
 end
 
--- Only a poller's lease is over as soon as its time is.
-local function in_time(row, its_lease)
-  return role ~= 'poll' or row[3] <= its_lease
-end
+-- A call costs more than the work of most commands, so each is given many messages at once.
+local AT_ONCE = 2000 -- `unpack` fails near 8,000
 
--- The fence. Returns the ID or copy if the receipt is still good, and whether it is a copy.
-local function held(receipt)
-  local copy, token = receipt:match('^(%S+) (.+)')
-  if copy then
-    if call('HGET', holders, copy) ~= token then return end
-    if role == 'poll' and tonumber(call('ZSCORE', leases, copy)) <= now then return end
-    return copy, true
+local function read_all(command, key, members)
+  local values = {}
+  for from = 1, #members, AT_ONCE do
+    local page = call(command, key, unpack(members, from, math.min(from + AT_ONCE - 1, #members)))
+    for i = 1, #page do values[from + i - 1] = page[i] end
   end
-  local found = pending(receipt, receipt, 1)[1]
-  if not found or not is_mine(found[2]) then return end
-  if not in_time(found, select(3, parse(found[2]))) then return end
-  return receipt, false
+  return values
 end
 
--- A call costs more than the work of most commands. Given commands as {name, key[, group]}, this
--- returns a function that gathers arguments for them, and one that runs each on all those.
-local function gathered(...)
-  local commands, arguments, n = { ... }, {}, 0
-  local function flush()
-    if n == 0 then return end
-    for _, head in ipairs(commands) do
-      if head[3] then
-        call(head[1], head[2], head[3], unpack(arguments, 1, n))
-      else
-        call(head[1], head[2], unpack(arguments, 1, n))
+-- Writes wait here, by key, until `flush`. It makes all additions before any removal.
+local additions, removals, serial = {}, {}, nil
+
+local function gather(writes, command, key, first, second)
+  local write = writes[key]
+  if not write then
+    write = { command = command, n = 0 }
+    writes[key] = write
+  end
+  local n = write.n
+  write[n + 1], write[n + 2], write.n = first, second, n + (second and 2 or 1)
+end
+
+local function flush()
+  if serial then call('HSET', meta, 'serial', serial) end
+  for _, writes in ipairs({ additions, removals }) do
+    for key, write in pairs(writes) do
+      for from = 1, write.n, AT_ONCE do
+        local to = math.min(from + AT_ONCE - 1, write.n)
+        if key == stream then
+          call(write.command, key, group, unpack(write, from, to))
+        else
+          call(write.command, key, unpack(write, from, to))
+        end
       end
     end
-    n = 0
   end
-  return function(first, second)
-    n = n + 1
-    arguments[n] = first
-    if second then
-      n = n + 1
-      arguments[n] = second
+  additions, removals, serial = {}, {}, nil
+end
+
+local function is_copy(key)
+  return key:byte() > 64 -- a letter, where an ID has a digit
+end
+
+-- Returns a function that says whether an entry's first lease is still this owner's. Entries
+-- mostly come in order, so the first few looks at the pending list take in `ahead` more.
+local function entry_fence()
+  local good, long_looks = {}, 3
+  local function note(rows, its_lease)
+    for _, row in ipairs(rows) do good[row[1]] = role ~= 'poll' or row[3] <= its_lease end
+  end
+  return function(id, ahead)
+    if good[id] == nil and long_looks > 0 then
+      long_looks = long_looks - 1
+      note(pending(id, '+', ahead + 1, name), lease)
     end
-    if n >= 2000 then flush() end -- `unpack` fails near 8,000
-  end, flush
+    if good[id] == nil then -- it may have been leased or renewed for another length of time
+      local row = pending(id, id, 1)[1]
+      if row and is_mine(row[2]) then note({ row }, (select(3, parse(row[2])))) end
+    end
+    return good[id]
+  end
+end
+
+-- The fence, for `count` receipts after ARGV[skip]. Returns the ID or copy of each that is still
+-- good, by its position. Only a poller's lease is over as soon as its time is.
+local function held(skip, count)
+  local keys, copies, tokens, positions, holds_entry = {}, {}, {}, {}, entry_fence()
+  for position = 1, count do
+    local receipt = ARGV[skip + position]
+    if is_copy(receipt) then
+      local n, space = #copies + 1, receipt:find(' ', 1, true)
+      copies[n], tokens[n] = receipt:sub(1, space - 1), receipt:sub(space + 1)
+      positions[n] = position
+    elseif holds_entry(receipt, count - position) then
+      keys[position] = receipt
+    end
+  end
+  local endings = role == 'poll' and read_all('ZMSCORE', leases, copies)
+  for n, token in ipairs(read_all('HMGET', holders, copies)) do
+    if token == tokens[n] and not (endings and tonumber(endings[n]) <= now) then
+      keys[positions[n]] = copies[n]
+    end
+  end
+  return keys
 end
 
 -- Copies sort as their IDs do, since each number comes after a letter for its length. The serial
 -- number tells apart entries of a stream that was deleted and made again.
 local function store_copy(id, packed)
+  serial = (serial or call('HGET', meta, 'serial') or 0) + 1
   local ms, sequence = id:match('(%d+)-(%d+)')
-  local copy = string.format('%c%s%c%s.%d', 64 + #ms, ms, 64 + #sequence, sequence,
-    call('HINCRBY', meta, 'serial', 1))
-  call('HSET', entries, copy, packed)
+  local copy = string.format('%c%s%c%s.%d', 64 + #ms, ms, 64 + #sequence, sequence, serial)
+  gather(additions, 'HSET', entries, copy, packed)
   return copy
 end
 
-local unlease_copy, flush_copy_leases = gathered({ 'ZREM', leases }, { 'HDEL', holders })
-local unlease_entry, flush_entry_leases = gathered({ 'XACK', stream, group })
-
-local function flush_leases()
-  flush_copy_leases()
-  flush_entry_leases()
+local function make_due(copy, state, at)
+  gather(additions, 'HSET', states, copy, state)
+  gather(additions, 'ZADD', due, at, copy)
 end
 
--- With `later`, not before `flush_leases`.
-local function end_lease(key, is_copy, later)
-  if is_copy then unlease_copy(key) else unlease_entry(key) end
-  if not later then flush_leases() end
+local function end_lease(key)
+  if is_copy(key) then
+    gather(removals, 'ZREM', leases, key)
+    gather(removals, 'HDEL', holders, key)
+  else
+    gather(removals, 'XACK', stream, key)
+  end
 end
 
 -- The state of a message that comes back unsettled. `loser` is the role that lost it, if any did.
-local function state_after(key, is_copy, loser)
-  local state = is_copy and call('HGET', states, key) or FRESH .. ' '
+local function state_after(key, loser)
+  local state = is_copy(key) and call('HGET', states, key) or FRESH .. ' '
   local counts, lost, deaths, abandoned, rest = state:match('^(%d+,%d+),(%d+),(%d+),(%d+),%d(.*)')
   local was_alone = call('SREM', alone, key)
   if loser == 'poll' then
@@ -161,19 +205,14 @@ end
 -- These two put a lost message at the head of the queue.
 local function reclaim_copy(copy)
   local loser = parse(call('HGET', holders, copy) or '') or 'worker'
-  call('HSET', states, copy, state_after(copy, true, loser))
-  call('ZADD', due, 0, copy)
-  end_lease(copy, true)
+  make_due(copy, state_after(copy, loser), 0)
+  end_lease(copy)
 end
 
 local function reclaim_entry(id, entry, loser)
-  local state = state_after(id, false, loser)
-  if entry then
-    local copy = store_copy(id, cmsgpack.pack(entry))
-    call('HSET', states, copy, state)
-    call('ZADD', due, 0, copy)
-  end
-  end_lease(id, false)
+  local state = state_after(id, loser)
+  if entry then make_due(store_copy(id, cmsgpack.pack(entry)), state, 0) end
+  end_lease(id)
 end
 
 -- Ends every lease of the consumers that `chosen(role, owner)` picks, and removes them.
@@ -185,6 +224,7 @@ local function evict(chosen)
         consumer.name)) do
         reclaim_entry(row[1], call('XRANGE', stream, row[1], row[1])[1], loser)
       end
+      flush()
       call('XGROUP', 'DELCONSUMER', stream, group, consumer.name)
     end
   end
@@ -192,4 +232,5 @@ local function evict(chosen)
   for i = 1, #tokens, 2 do
     if chosen(parse(tokens[i + 1])) then reclaim_copy(tokens[i]) end
   end
+  flush()
 end

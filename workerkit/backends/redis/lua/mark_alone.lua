@@ -2,6 +2,6 @@
 -- ARGV: group, consumer, receipt. Returns whether it is still held.
 
 ignore_memory_limit()
-local key = held(ARGV[3])
+local key = held(2, 1)[1]
 if key then call('SADD', alone, key) end
 return key and 1 or 0

@@ -6,13 +6,15 @@ local history, removed = ARGV[3], {}
 
 ignore_memory_limit()
 for i = 4, #ARGV do
-  local letter = history ~= '' and call('XRANGE', dead, ARGV[i], ARGV[i])[1]
+  local id = ARGV[i]
+  local letter = history ~= '' and call('XRANGE', dead, id, id)[1]
   if letter then
     local packed, annotations = letter[2][2], letter[2][4]
-    local copy = store_copy(cmsgpack.unpack(packed)[1], packed)
-    call('HSET', states, copy, history .. ' ' .. annotations)
-    call('ZADD', due, now, copy)
+    make_due(store_copy(cmsgpack.unpack(packed)[1], packed), history .. ' ' .. annotations, now)
   end
+end
+flush()
+for i = 4, #ARGV do
   if call('XDEL', dead, ARGV[i]) == 1 then removed[#removed + 1] = i - 4 end
 end
 if history ~= '' and #removed > 0 then ring() end

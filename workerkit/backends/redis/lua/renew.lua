@@ -10,12 +10,13 @@ if role == 'sole' and call('HGET', control, 'sole') == owner then
   if after(lease) < tonumber(call('HGET', control, 'sole_until')) then ring() end
   call('HSET', control, 'sole_until', after(lease))
 end
-for i = 3, #ARGV do
-  local key, is_copy = held(ARGV[i])
+local keys = held(2, #ARGV - 2)
+for position = 1, #ARGV - 2 do
+  local key = keys[position]
   if not key then
-    stale[#stale + 1] = i - 3
-  elseif is_copy then
-    call('ZADD', leases, after(lease), key)
+    stale[#stale + 1] = position - 1
+  elseif is_copy(key) then
+    gather(additions, 'ZADD', leases, after(lease), key)
   elseif call('XRANGE', stream, key, key)[1] then
     call('XCLAIM', stream, group, name, 0, key, 'JUSTID')
   else
@@ -23,5 +24,6 @@ for i = 3, #ARGV do
     call('XREADGROUP', 'GROUP', group, pending(key, key, 1)[1][2], 'STREAMS', stream, LAST_ID)
   end
 end
+flush()
 if #stale < #ARGV - 2 then check_by(after(lease)) end
 return stale

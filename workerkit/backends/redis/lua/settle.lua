@@ -1,39 +1,38 @@
 -- Settles the messages that are still held, then trims the stream. Keys: see queue.lua.
--- ARGV: group, consumer, trim ('yes', 'no' or 'ours'), N, N receipts to accept, and for each other
--- message: action, receipt, two values, F, F fields. The fields come from the client, since
+-- ARGV: group, consumer, trim ('yes', 'no' or 'ours'), N, how many of those to accept, N receipts,
+-- and for each of the rest: action, two values, F, F fields. The fields come from the client, since
 -- someone may have deleted the entry. Returns the positions, from 0, of those not held.
 --
 --   'return'   state, delay
 --   'bury'     annotations, death
 --   'release'  '', ''
 
-local stale = {}
+local total, accepted = tonumber(ARGV[4]), tonumber(ARGV[5])
 local soonest = math.huge
 
-local delete_copy, flush_copies = gathered({ 'HDEL', entries }, { 'HDEL', states })
-
-local function remove(key, is_copy, later)
-  end_lease(key, is_copy, later)
-  if is_copy then delete_copy(key) end
+local function remove(key)
+  end_lease(key)
+  if is_copy(key) then
+    gather(removals, 'HDEL', entries, key)
+    gather(removals, 'HDEL', states, key)
+  end
 end
 
-local function move(action, key, is_copy, first, second, fields)
-  local packed = not is_copy and cmsgpack.pack({ key, fields })
+local function move(key, action, first, second, fields)
+  local packed = not is_copy(key) and cmsgpack.pack({ key, fields })
   if action == 'bury' then
     packed = packed or call('HGET', entries, key)
     call('XADD', dead, '*', 'entry', packed, 'annotations', first, 'death', second)
-    return remove(key, is_copy)
+    return remove(key)
   end
   local state, at = first, 0
   if action == 'release' then
-    state = state_after(key, is_copy)
+    state = state_after(key)
   else
     at = after(tonumber(second))
   end
-  local copy = is_copy and key or store_copy(key, packed)
-  call('HSET', states, copy, state)
-  call('ZADD', due, at, copy)
-  end_lease(key, is_copy)
+  make_due(packed and store_copy(key, packed) or key, state, at)
+  end_lease(key)
   soonest = math.min(soonest, at)
 end
 
@@ -58,44 +57,27 @@ end
 
 ignore_memory_limit()
 local any_alone = call('EXISTS', alone) == 1
-local accepted = tonumber(ARGV[4])
-
--- Entries are mostly accepted in order, so one look at the pending list fences nearly all.
-local known = {}
-if accepted > 0 and ARGV[5]:byte() < 64 then
-  for _, row in ipairs(pending(ARGV[5], '+', accepted, name)) do
-    known[row[1]] = in_time(row, lease)
-  end
-end
-local done = {} -- a message may be here twice
-for i = 5, 4 + accepted do
-  local key, is_copy = ARGV[i], false
-  if not known[key] then key, is_copy = held(key) end
+local expected = total > accepted and first_score(due)
+local keys, stale, done = held(5, total), {}, {}
+local at = 6 + total -- the next action
+for position = 1, total do
+  local key, field_count = keys[position], position > accepted and tonumber(ARGV[at + 3])
   if key and not done[key] then
-    done[key] = true
-    remove(key, is_copy, true)
-    if any_alone then call('SREM', alone, key) end
+    done[key] = true -- a message may be here twice
+    if field_count then
+      local fields = {}
+      for i = 1, field_count do fields[i] = ARGV[at + 3 + i] end
+      move(key, ARGV[at], ARGV[at + 1], ARGV[at + 2], fields)
+    else
+      remove(key)
+    end
+    if any_alone then gather(removals, 'SREM', alone, key) end
   else
-    stale[#stale + 1] = i - 5
+    stale[#stale + 1] = position - 1
   end
+  if field_count then at = at + 4 + field_count end
 end
-flush_leases()
-
-local i, position = 5 + accepted, accepted
-local expected = i <= #ARGV and first_score(due)
-while i <= #ARGV do
-  local fields = {}
-  for j = 1, tonumber(ARGV[i + 4]) do fields[j] = ARGV[i + 4 + j] end
-  local key, is_copy = held(ARGV[i + 1])
-  if key then
-    move(ARGV[i], key, is_copy, ARGV[i + 2], ARGV[i + 3], fields)
-    if any_alone then call('SREM', alone, key) end
-  else
-    stale[#stale + 1] = position
-  end
-  i, position = i + 5 + #fields, position + 1
-end
-flush_copies()
+flush()
 if expected and soonest < expected then ring() end
 
 trim()

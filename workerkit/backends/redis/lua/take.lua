@@ -62,29 +62,28 @@ local function reclaim_overdue_entries()
   return next_check
 end
 
+-- Each is {copy, fields, ID, state}.
 local function lease_copies()
-  local copies, passed = {}, 0
   local ready = call('ZRANGEBYSCORE', due, '-inf', now, 'LIMIT', 0, count)
-  if #ready == 0 then return copies end
-  local hold, flush_holders = gathered({ 'HSET', holders })
-  local lease_until, flush_endings = gathered({ 'ZADD', leases })
-  local ending = string.format('%.0f', after(lease))
-  for _, copy in ipairs(ready) do
-    if bytes <= 0 then break end
-    local packed = call('HGET', entries, copy)
-    if packed then
-      local entry = cmsgpack.unpack(packed)
-      hold(copy, token)
-      lease_until(ending, copy)
-      copies[#copies + 1] = { copy .. ' ' .. token, entry[2], entry[1],
-        call('HGET', states, copy) or FRESH .. ' ' }
-      count, bytes = count - 1, bytes - size_of(entry[2])
+  if #ready == 0 then return ready end
+  local copies, passed, ending = {}, 0, string.format('%.0f', after(lease))
+  while passed < #ready and bytes > 0 do
+    local chunk = { unpack(ready, passed + 1, math.min(passed + CHUNK, #ready)) }
+    local packed, its_states = read_all('HMGET', entries, chunk), read_all('HMGET', states, chunk)
+    for i, copy in ipairs(chunk) do
+      if bytes <= 0 then break end
+      if packed[i] then
+        local entry = cmsgpack.unpack(packed[i])
+        gather(additions, 'HSET', holders, copy, token)
+        gather(additions, 'ZADD', leases, ending, copy)
+        copies[#copies + 1] = { copy, entry[2], entry[1], its_states[i] or FRESH .. ' ' }
+        count, bytes = count - 1, bytes - size_of(entry[2])
+      end
+      passed = passed + 1
     end
-    passed = passed + 1
   end
-  flush_holders()
-  flush_endings()
-  if passed > 0 then call('ZREMRANGEBYRANK', due, 0, passed - 1) end
+  flush()
+  call('ZREMRANGEBYRANK', due, 0, passed - 1)
   return copies
 end
 
@@ -176,11 +175,12 @@ end
 
 if check_at <= now then
   check_at = reclaim_overdue_entries()
-  call('HSET', control, 'check_at', check_at)
+  gather(additions, 'HSET', control, 'check_at', check_at)
 end
 for _, copy in ipairs(call('ZRANGEBYSCORE', leases, '-inf', now, 'LIMIT', 0, count)) do
   reclaim_copy(copy)
 end
+flush()
 
 local copies, taken, more = lease_copies(), {}, 0
 if count > 0 and bytes > 0 then
