@@ -6,7 +6,7 @@ stop must not take the worker with it.
 
 import asyncio
 import types
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from time import perf_counter
 from typing import Any
@@ -14,7 +14,11 @@ from typing import Any
 from workerkit.runtime.pool import Pool
 
 # Handlers that never wait would otherwise keep settlement, renewal and heartbeats off the loop.
-_TIME_SLICE = 0.002
+# A short slice keeps the broker at work meanwhile. From its reply to our next request is a few
+# turns of the loop, and those are taken together.
+_TIME_SLICE = 0.00025
+_TURNS_BETWEEN_SLICES = 3
+_DONE = object()
 
 
 class TaskPool(Pool):
@@ -64,15 +68,19 @@ class TaskPool(Pool):
             call.task = task
             call.started = now()
             running.add(call)
-            waited = await self._drive(self._executor.run(call, self._loop))
+            in_context = self._context.copy().run
+            work = self._executor.run(call, self._loop).__await__()
+            waiting_for = in_context(next, work, _DONE)
+            if waiting_for is not _DONE:
+                await self._see_through(work, in_context, waiting_for)
+                slice_end = perf_counter() + _TIME_SLICE
             call.ended = now()
             call.task = None
             running.discard(call)
             self._finish(call)
-            if waited:
-                slice_end = perf_counter() + _TIME_SLICE
-            elif perf_counter() > slice_end:
-                await asyncio.sleep(0)
+            if perf_counter() > slice_end:
+                for _ in range(_TURNS_BETWEEN_SLICES):
+                    await asyncio.sleep(0)
                 slice_end = perf_counter() + _TIME_SLICE
 
     async def _park(self) -> None:
@@ -87,14 +95,10 @@ class TaskPool(Pool):
                 self._free += 1
 
     @types.coroutine
-    def _drive(self, work: Coroutine[Any, Any, None]) -> Generator[Any, Any, bool]:
-        """`await work` in a context of its own. Says whether it had to wait."""
-        in_context = self._context.copy().run
-        try:
-            waiting_for = in_context(work.send, None)
-        except StopIteration:
-            return False
-
+    def _see_through(
+        self, work: Generator[Any, Any, None], in_context: Callable[..., Any], waiting_for: object
+    ) -> Generator[Any, Any, None]:
+        """The rest of `await work`, in the call's own context, once it has had to wait."""
         # Only now is another runner of any use. Calling two makes their number grow quickly.
         self._free -= 1
         for _ in range(min(2, len(self._ready) - self._free)):
@@ -108,7 +112,6 @@ class TaskPool(Pool):
                     resume, value = work.throw, error
                 waiting_for = in_context(resume, value)
         self._free += 1
-        return True
 
 
 def _wake(parked: "asyncio.Future[None]") -> None:
