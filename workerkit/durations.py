@@ -15,12 +15,12 @@ _WHOLE = re.compile(rf"(?:{_PART.pattern})+")
 
 def seconds(duration: Duration) -> float:
     """The duration in seconds. Raises ValueError unless it is finite and not negative."""
-    if isinstance(duration, timedelta):
+    if isinstance(duration, (float, int)) and not isinstance(duration, bool):
+        total = duration
+    elif isinstance(duration, timedelta):
         total = duration.total_seconds()
     elif isinstance(duration, str):
         total = _parse(duration)
-    elif isinstance(duration, int | float) and not isinstance(duration, bool):
-        total = duration
     else:
         raise ValueError(_expected(duration))
     if not 0 <= total < 1e18:

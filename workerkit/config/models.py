@@ -1,5 +1,6 @@
 """Every setting, with its default, range and meaning. Validation and the docs both read these."""
 
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -299,4 +300,7 @@ class Settings(Table):
         return ", ".join(map(redact, self.url))
 
     def queue(self, name: str) -> QueueSettings:
-        return self.queues.get(name) or QueueSettings()
+        return self.queues.get(name) or _default_queue()
+
+
+_default_queue = cache(QueueSettings)

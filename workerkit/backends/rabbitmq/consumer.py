@@ -123,7 +123,7 @@ class WorkerConsumer(Consumer):
                 if not link.arrived:
                     await link.changed.wait()
                     link.check()
-                elif messages := await self._hand_out(link, count, max_bytes):
+                if link.arrived and (messages := await self._hand_out(link, count, max_bytes)):
                     return messages
 
     def _affordable(self, count: int, max_bytes: int) -> int:

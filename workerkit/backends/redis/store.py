@@ -22,6 +22,8 @@ _QUEUE_KEYS = ("meta", "delayed", "large", "bell")
 _GROUP_KEYS = ("control", "entries", "states", "due", "leases", "holders", "alone", "dead")
 _HELPER_NAME = re.compile(rf"(.+?):({'|'.join(_QUEUE_KEYS)}|[^:]+:({'|'.join(_GROUP_KEYS)}))")
 _HASH_TAG = re.compile(r"[^{]*\{([^}]+)\}")
+_FENCED = dict.fromkeys(("settle", "renew", "mark_alone"), ("queue", "group", "fence"))
+_PREAMBLES = {"send": ("queue",), **_FENCED}
 _REDIRECTS = 200
 _MIGRATION_PAUSE = 0.05
 _CENTURY = 100 * 365 * 86400
@@ -49,7 +51,7 @@ def _owner_of(key: str) -> str | None:
 @cache
 def _script(name: str) -> tuple[str, str]:
     """The whole source and its SHA-1."""
-    parts = ("queue", name) if name == "send" else ("queue", "group", name)
+    parts = *_PREAMBLES.get(name, ("queue", "group")), name
     folder = files(__package__) / "lua"
     source = "\n".join((folder / f"{part}.lua").read_text("utf-8") for part in parts)
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()

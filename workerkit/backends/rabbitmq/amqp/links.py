@@ -1,10 +1,9 @@
 """The two ends of a link: a sender with confirmations, and a receiver with credit."""
 
-import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import islice
+from itertools import count, islice
 from typing import TYPE_CHECKING, Any
 
 from workerkit.backends.leases import fitting
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 
 SERIAL = 0xFFFFFFFF  # counts and ids wrap around at 32 bits
 Delivery = tuple[int, bytes]  # its id and its encoded message
-_numbers = itertools.count()
+_numbers = count()
 
 
 class Link:
@@ -28,7 +27,7 @@ class Link:
         self.session = session
         self.subject = subject
         self.name = name or f"workerkit-{next(_numbers)}"
-        self.handle = next(n for n in itertools.count() if n not in session.links)
+        self.handle = next(n for n in count() if n not in session.links)
         self.error: BrokerError | None = session.error
         self.changed = Signal()
         self.count = 0  # AMQP's delivery-count
@@ -138,6 +137,8 @@ class Sender(Link):
         self.batches.append(batch)
         self.session.waiting[self] = None
         self.session.pump()
+        if len(self.open) == 1:  # alone, so there is nothing to share a write with
+            self.session.connection.flush()
 
     async def send(self, batch: Batch) -> None:
         """Return once the broker has confirmed every message; else raise."""

@@ -175,17 +175,22 @@ end
 
 if check_at <= now then
   check_at = reclaim_overdue_entries()
-  gather(additions, 'HSET', control, 'check_at', check_at)
+  flush()
+  call('HSET', control, 'check_at', check_at)
 end
-for _, copy in ipairs(call('ZRANGEBYSCORE', leases, '-inf', now, 'LIMIT', 0, count)) do
-  reclaim_copy(copy)
-end
-flush()
 
-local copies, taken, more = lease_copies(), {}, 0
+local copies, taken, more = {}, {}, 0
+local any_elsewhere = call('EXISTS', leases, due, delayed) > 0
+if any_elsewhere then
+  for _, copy in ipairs(call('ZRANGEBYSCORE', leases, '-inf', now, 'LIMIT', 0, count)) do
+    reclaim_copy(copy)
+  end
+  flush()
+  copies = lease_copies()
+end
 if count > 0 and bytes > 0 then
   enrol()
-  append_delayed()
+  if any_elsewhere then append_delayed() end
   taken, more = lease_entries()
 end
 if #copies + #taken > 0 then

@@ -1,0 +1,51 @@
+-- Tells which receipts are still good. Follows group.lua in the scripts that are given receipts.
+
+local function pending(...)
+  -- An error means that the group is gone, and its leases with it.
+  local reply = redis.pcall('XPENDING', stream, group, ...)
+  if reply.err and not reply.err:find('NOGROUP') then error(reply) end
+  return reply
+end
+
+-- Returns a function that says whether an entry's first lease is still this owner's. Entries
+-- mostly come in order, so the first few looks at the pending list take in `ahead` more.
+local function entry_fence()
+  local good, long_looks = {}, 3
+  local function note(rows, its_lease)
+    for _, row in ipairs(rows) do good[row[1]] = role ~= 'poll' or row[3] <= its_lease end
+  end
+  return function(id, ahead)
+    if good[id] == nil and long_looks > 0 then
+      long_looks = long_looks - 1
+      note(pending(id, '+', ahead + 1, name), lease)
+    end
+    if good[id] == nil then -- it may have been leased or renewed for another length of time
+      local row = pending(id, id, 1)[1]
+      if row and is_mine(row[2]) then note({ row }, (select(3, parse(row[2])))) end
+    end
+    return good[id]
+  end
+end
+
+-- Checks `count` receipts after ARGV[skip]. Returns the ID or copy of each that is still
+-- good, by its position. Only a poller's lease is over as soon as its time is.
+local function held(skip, count)
+  local keys, copies, tokens, positions, holds_entry = {}, {}, {}, {}, entry_fence()
+  for position = 1, count do
+    local receipt = ARGV[skip + position]
+    if is_copy(receipt) then
+      local n, space = #copies + 1, receipt:find(' ', 1, true)
+      copies[n], tokens[n] = receipt:sub(1, space - 1), receipt:sub(space + 1)
+      positions[n] = position
+    elseif holds_entry(receipt, count - position) then
+      keys[position] = receipt
+    end
+  end
+  local endings = role == 'poll' and read_all('ZMSCORE', leases, copies)
+  for n, token in ipairs(read_all('HMGET', holders, copies)) do
+    if token == tokens[n] and not (endings and tonumber(endings[n]) <= now) then
+      keys[positions[n]] = copies[n]
+    end
+  end
+  return keys
+end
