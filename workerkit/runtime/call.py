@@ -1,6 +1,7 @@
 """One call of a handler: its messages, and what came of it. Users know it as a `Delivery`."""
 
 import asyncio
+import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
@@ -15,6 +16,8 @@ from workerkit.errors import WorkerkitError
 from workerkit.message import Message
 
 current_call: ContextVar["Call | None"] = ContextVar("current_call", default=None)
+_NONE_UNDECODABLE: Mapping[int, Exception] = MappingProxyType({})
+_watching = threading.Lock()  # two threads may ask for a handle at once
 
 
 class Interruption(Enum):
@@ -24,22 +27,25 @@ class Interruption(Enum):
 
 
 class Call:
-    # Class-level defaults: one of these is made for every message, and few need more than three.
-    result: object = None  # what the handler returned or raised
-    undecodable: Mapping[int, Exception] = MappingProxyType({})  # by position; left out of the call
-    started = 0.0
-    ended = 0.0
-    done = False
-    interruption: Interruption | None = None
-    given_up = False  # its messages were settled although it would not stop
-    task: "asyncio.Task[None] | None" = None  # while it can be interrupted
-    span: Span | None = None
-    # These are set once a user has a handle on it.
-    finished: Future[None] | None = None  # this kind, as any thread's loop may wait for it
-    failure: BaseException | None = None
+    # One is made for every message. Slots are several times quicker to use than class defaults.
+    __slots__ = (
+        *("done", "ended", "failure", "finished", "given_up", "interruption", "messages"),
+        *("result", "span", "started", "task", "undecodable"),
+    )
 
     def __init__(self, messages: Sequence[Message]) -> None:
         self.messages = messages
+        self.result: object = None  # what the handler returned or raised
+        self.undecodable = _NONE_UNDECODABLE  # by position; left out of the call
+        self.started = self.ended = 0.0
+        self.done = False
+        self.interruption: Interruption | None = None
+        self.given_up = False  # its messages were settled although it would not stop
+        self.task: asyncio.Task[None] | None = None  # while it can be interrupted
+        self.span: Span | None = None
+        # These are set once a user has a handle on it.
+        self.finished: Future[None] | None = None  # this kind, as any thread's loop may wait for it
+        self.failure: BaseException | None = None
 
     @property
     def decoded(self) -> Sequence[Message]:
@@ -61,10 +67,11 @@ class Call:
             self.task.cancel()
 
     def watched(self) -> "Call":
-        if self.finished is None:
-            finished: Future[None] = Future()
-            finished.set_running_or_notify_cancel()  # so that a waiter who leaves cannot cancel it
-            vars(self).setdefault("finished", finished)  # two threads may be here at once
+        with _watching:
+            if self.finished is None:
+                finished: Future[None] = Future()
+                finished.set_running_or_notify_cancel()  # so that no waiter can cancel it
+                self.finished = finished
         return self
 
     @property

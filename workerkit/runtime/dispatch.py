@@ -174,17 +174,22 @@ class Dispatcher:
 
     # Out of the pool
 
-    def _conclude(self, call: Call) -> None:
-        elapsed, count, pace = call.ended - call.started, len(call.messages), self.pace
-        pace.finished += count
-        pace.busy += elapsed * count
-        if elapsed > self._timeout:
-            call.interruption = call.interruption or Interruption.TIMEOUT
-        unusual = call.result is not None or call.interruption or call.undecodable
-        if unusual or self.breaker or self._telemetry.active:
-            self._judge(call)
-        else:
-            self._ledger.accept(call.messages)
+    def _conclude(self, calls: list[Call]) -> None:
+        pace, timeout = self.pace, self._timeout
+        judge_all = self.breaker or self._telemetry.active
+        accepted: list[Message] = []
+        for call in calls:
+            elapsed, count = call.ended - call.started, len(call.messages)
+            pace.finished += count
+            pace.busy += elapsed * count
+            if elapsed > timeout:
+                call.interruption = call.interruption or Interruption.TIMEOUT
+            if judge_all or call.result is not None or call.interruption or call.undecodable:
+                self._judge(call)
+            else:
+                accepted += call.messages
+        if accepted:
+            self._ledger.accept(accepted)
 
     def _judge(self, call: Call) -> None:
         plan = self._plan

@@ -91,26 +91,19 @@ class Executor:
 
     def _arguments(self, call: Call) -> tuple[Any, ...] | None:
         """None if no message decodes, so that there is nothing to call the handler with."""
-        handler = self._handler
-        if not handler.batch:
-            message = call.messages[0]
-            try:
-                payload = handler.decode(message.body)
-            except Exception as error:
-                call.undecodable = {0: error}
-                return None
-            return handler.arrange((payload, message, self._subscription))
-
-        payloads, undecodable = [], {}
-        for position, message in enumerate(call.messages):
+        handler, payloads = self._handler, []
+        undecodable: dict[int, Exception] = {}
+        for message in call.messages:
             try:
                 payloads.append(handler.decode(message.body))
             except Exception as error:
-                undecodable[position] = error
-        call.undecodable = undecodable
+                undecodable[len(payloads) + len(undecodable)] = error
+                call.undecodable = undecodable
         if not payloads:
             return None
-        return handler.arrange((payloads, list(call.decoded), self._subscription))
+        if handler.batch:
+            return handler.arrange((payloads, list(call.decoded), self._subscription))
+        return handler.arrange((payloads[0], message, self._subscription))
 
 
 async def _awaited(result: object) -> object:

@@ -15,11 +15,11 @@ from workerkit.runtime.executor import Executor
 class Pool(ABC):
     """Runs calls in order, `size` at a time, on runners that live as long as it does.
 
-    Its methods belong to the event loop. Runners touch only `_ready` and `_running`.
+    Its methods belong to the event loop. Runners touch only `_ready`, `_running` and `_ended`.
     """
 
     def __init__(
-        self, size: int, executor: Executor, conclude: Callable[[Call], None], clock: Clock
+        self, size: int, executor: Executor, conclude: Callable[[list[Call]], None], clock: Clock
     ) -> None:
         self._size = size
         self._executor = executor
@@ -28,6 +28,7 @@ class Pool(ABC):
         self._ready: deque[Call] = deque()  # any runner may take these at any moment
         self._held_back: deque[Call] = deque()
         self._running: set[Call] = set()
+        self._ended: deque[Call] = deque()  # until the loop concludes them, many at a time
         self._limit: int | None = None
         self._closed = False
         self.outstanding = 0  # ready, running, or waiting to be concluded
@@ -96,13 +97,15 @@ class Pool(ABC):
         self.outstanding -= 1
         self.emptied.notify()
 
-    def _finish(self, call: Call) -> None:
-        if not call.given_up:
-            self.outstanding -= 1
-            self._conclude(call)
-        call.done = True  # only now, since another thread then reads its failure
-        if call.finished is not None:
-            call.finished.set_result(None)
+    def _conclude_ended(self) -> None:
+        ended = [self._ended.popleft() for _ in range(len(self._ended))]
+        counted = [call for call in ended if not call.given_up]
+        self.outstanding -= len(counted)
+        self._conclude(counted)
+        for call in ended:
+            call.done = True  # only now, since another thread then reads its failure
+            if call.finished is not None:
+                call.finished.set_result(None)
         if self._held_back:
             self._top_up()
         if not self.outstanding:

@@ -61,7 +61,7 @@ class TaskPool(Pool):
                 self._recruit()
 
     async def _work_through_ready(self, task: "asyncio.Task[None]") -> None:
-        ready, running, now = self._ready, self._running, self._clock.now
+        ready, running, ended, now = self._ready, self._running, self._ended, self._clock.now
         slice_end = perf_counter() + _TIME_SLICE
         while ready and not task.cancelling():
             call = ready.popleft()
@@ -72,16 +72,23 @@ class TaskPool(Pool):
             work = self._executor.run(call, self._loop).__await__()
             waiting_for = in_context(next, work, _DONE)
             if waiting_for is not _DONE:
+                if ended:
+                    self._conclude_ended()
                 await self._see_through(work, in_context, waiting_for)
                 slice_end = perf_counter() + _TIME_SLICE
             call.ended = now()
             call.task = None
             running.discard(call)
-            self._finish(call)
+            ended.append(call)
+            # Only an outcome that nobody can be watching for waits for the end of the slice.
+            if call.result is not None or call.finished or call.span:
+                self._conclude_ended()
             if perf_counter() > slice_end:
+                self._conclude_ended()
                 for _ in range(_TURNS_BETWEEN_SLICES):
                     await asyncio.sleep(0)
                 slice_end = perf_counter() + _TIME_SLICE
+        self._conclude_ended()
 
     async def _park(self) -> None:
         parked = self._loop.create_future()

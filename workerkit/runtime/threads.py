@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from workerkit.runtime.call import Call, current_call
+from workerkit.runtime.call import current_call
 from workerkit.runtime.pool import Pool
 
 _LOOP_PATIENCE = 1.0  # the loop may itself be waiting for this thread
@@ -40,7 +40,7 @@ class ThreadPool(Pool):
         self._threads = 0
         self._parked: list[threading.Lock] = []
         self._waking = False  # a thread has been called, and has not yet looked at the line
-        self._finished: deque[tuple[Call, threading.Lock | None]] = deque()
+        self._in_lockstep: deque[threading.Lock] = deque()  # gates, until their calls are concluded
         self._collecting = False
 
     def _recruit(self) -> None:
@@ -100,7 +100,9 @@ class ThreadPool(Pool):
             running.discard(call)
 
             wait = self.lockstep and call.result is not None
-            self._finished.append((call, gate if wait else None))
+            self._ended.append(call)
+            if wait:
+                self._in_lockstep.append(gate)
             if not self._collecting:
                 self._collecting = True
                 try:
@@ -113,8 +115,7 @@ class ThreadPool(Pool):
     def _collect(self) -> None:
         # Cleared first: a thread that still saw it set has already added its call.
         self._collecting = False
-        for _ in range(len(self._finished)):
-            call, gate = self._finished.popleft()
-            self._finish(call)
-            if gate is not None:
-                gate.release()
+        waiting = len(self._in_lockstep)  # counted first, so that each one's call is concluded
+        self._conclude_ended()
+        for _ in range(waiting):
+            self._in_lockstep.popleft().release()
