@@ -12,8 +12,8 @@ from workerkit import BrokerError, ConfigError
 from workerkit.annotations import NO_ANNOTATIONS
 from workerkit.backends.rabbitmq import RabbitMQBackend, declarations, outcomes
 from workerkit.backends.rabbitmq.amqp import codec, connection
-from workerkit.backends.rabbitmq.amqp.links import Receiver
 from workerkit.backends.rabbitmq.amqp.nodes import nodes_of
+from workerkit.backends.rabbitmq.amqp.receiver import Receiver
 from workerkit.backends.rabbitmq.amqp.session import Session
 from workerkit.backends.rabbitmq.receipts import unpack
 from workerkit.clock import Clock
@@ -78,7 +78,7 @@ def receiving():
     opened = unconnected()
     opened.data_received(handshake())
     receiver = Receiver(opened.begin(), "/queues/q", "q")
-    attach = wire.Attach(receiver.name, 0, False, source=wire.Source("/queues/q"))
+    attach = wire.Attach(receiver.name, 1, False, source=wire.Source("/queues/q"))
     opened.data_received(frame(wire.Begin(0, 400, 400, remote_channel=0)) + frame(attach))
     return opened, receiver
 
@@ -88,7 +88,13 @@ def transfers(first, payloads):
     for id, payload in enumerate(payloads, first):
         for at in range(0, len(payload), 100):
             more = codec.encoding.encode_boolean(at + 100 < len(payload))
-            fields = [b"\x43", codec.encoding.encode_uint(id), b"\xa0\x01B", b"\x43", b"\x42", more]
+            fields = [
+                *map(codec.encoding.encode_uint, (1, id)),
+                b"\xa0\x01B",
+                b"\x43",
+                b"\x42",
+                more,
+            ]
             body = wire.encode_described_list(0x14, fields) + payload[at : at + 100]
             frames += wire.build_frame(wire.FRAME_TYPE_AMQP, 0, body)
     return frames
@@ -138,7 +144,7 @@ async def test_frames_can_be_split_anywhere(payloads, size):
 @given(edits)
 async def test_damaged_frames_at_worst_end_the_connection(edits):
     opened, receiver = receiving()
-    others = wire.Flow(1, 2, 3, 0, 0, 4, 5), wire.Disposition(False, 1, 2), wire.Detach(0)
+    others = wire.Flow(1, 2, 3, 0, 1, 4, 5), wire.Disposition(False, 1, 2), wire.Detach(1)
     opened.data_received(
         damaged(transfers(300, [b"x" * 150]) + b"".join(map(frame, others)), edits)
     )

@@ -11,7 +11,7 @@ from workerkit.backends.rabbitmq import declarations, outcomes
 from workerkit.backends.rabbitmq.amqp.client import Address
 from workerkit.backends.rabbitmq.amqp.codec import wire
 from workerkit.backends.rabbitmq.amqp.failures import ALARM
-from workerkit.backends.rabbitmq.amqp.links import Delivery, Receiver
+from workerkit.backends.rabbitmq.amqp.receiver import Delivery, Receiver
 from workerkit.backends.rabbitmq.outcomes import ACCEPTED, LOST, RELEASED, Copy, Traits
 from workerkit.backends.rabbitmq.receipts import unpack
 from workerkit.backends.rabbitmq.stored import Stored
@@ -97,6 +97,8 @@ class WorkerConsumer(Consumer):
             own_dead_letters=self._settings.rabbitmq.dead_letter == "broker",
             version=link.session.connection.version,
         )
+        # Two links could shuffle what one handler at a time would get in order.
+        link.may_widen = traits.quorum and self._settings.concurrency > 1 and not found.is_sole
         limited = traits.quorum and not traits.ours
         self._max_returns = self._returns_allowed(found.delivery_limit) if limited else None
 

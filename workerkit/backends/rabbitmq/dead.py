@@ -13,7 +13,7 @@ import anyio
 
 from workerkit.backends.rabbitmq import declarations, outcomes
 from workerkit.backends.rabbitmq.amqp.client import Address
-from workerkit.backends.rabbitmq.amqp.links import Receiver
+from workerkit.backends.rabbitmq.amqp.receiver import Receiver
 from workerkit.backends.rabbitmq.outcomes import Copy
 from workerkit.backends.rabbitmq.receipts import unpack
 from workerkit.backends.rabbitmq.stored import Stored

@@ -14,7 +14,8 @@ from workerkit.annotations import Annotations
 from workerkit.backends.rabbitmq import declarations
 from workerkit.backends.rabbitmq.amqp.client import Address, Client
 from workerkit.backends.rabbitmq.amqp.codec import wire
-from workerkit.backends.rabbitmq.amqp.links import Batch, Receiver
+from workerkit.backends.rabbitmq.amqp.links import Batch
+from workerkit.backends.rabbitmq.amqp.receiver import Receiver
 from workerkit.backends.rabbitmq.receipts import Receipt
 from workerkit.backends.rabbitmq.record import Record
 from workerkit.backends.rabbitmq.stored import Stored

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from workerkit.backends.rabbitmq import outcomes
-from workerkit.backends.rabbitmq.amqp.links import Receiver
+from workerkit.backends.rabbitmq.amqp.receiver import Receiver
 from workerkit.backends.rabbitmq.consumer import WorkerConsumer
 from workerkit.clock import Signal
 from workerkit.errors import BrokerError

@@ -2,13 +2,18 @@
 
 from workerkit.backends.rabbitmq.amqp import sections
 from workerkit.backends.rabbitmq.amqp.codec import encoding, skip
-from workerkit.backends.rabbitmq.amqp.links import Delivery, Receiver
+from workerkit.backends.rabbitmq.amqp.receiver import Delivery, Receiver
 from workerkit.backends.rabbitmq.record import KEY
 from workerkit.backends.rabbitmq.stored import Stored
 from workerkit.message import Envelope, Message
 
 _SHORT_DATA, _LONG_DATA = sections.DATA + b"\xa0", sections.DATA + b"\xb0"
-_BARE = (sections.PROPERTIES, sections.APPLICATION)
+# How the properties can begin, and how many bytes that takes with their size.
+_SIZED_PROPERTIES = {
+    sections.PROPERTIES + bytes([code]): length
+    for code, length in ((0x45, 4), (0xC0, 5), (0xD0, 8))
+}
+_NO_START = b"\xff"  # of no message
 _RECORD_KEY = KEY.encode()
 # RabbitMQ's header on a first delivery ends with first-acquirer true and delivery-count 0.
 _FIRST_DELIVERY = b"\x41\x43"
@@ -47,30 +52,18 @@ def unpack(
     """All the messages, now held and `FRESH`; and those whose history has to be looked into."""
     messages, with_a_past = [], []
     hold, read = link.held.add, Receipt.envelope
-    # The broker's own sections come first, and are mostly the same from one message to the next.
-    fresh_start, fresh_size = b"\xff", 0
+    start, skipped, first_delivery = _NO_START, 0, False
     for id, payload in deliveries:
-        fresh = payload.startswith(fresh_start)
-        if fresh:
-            at = fresh_size
-        else:
-            at, fresh = _skip_brokers_sections(payload)
-            if fresh:
-                fresh_start, fresh_size = payload[: at + 3], at
-        size = len(payload)
-        while at + 8 <= size and payload.startswith(_BARE, at):
-            if payload[at + 3] & 0xFE == 0xC0:  # a short list or map
-                at += 5 + payload[at + 4]
-            else:
-                at = skip(payload, at + 3)
-        tail = None
-        if (
-            at + 5 <= size
-            and payload.startswith(_SHORT_DATA, at)
-            and at + 5 + payload[at + 4] == size
-        ):
+        if not payload.startswith(start):  # mostly it is the same from one message to the next
+            start, skipped, first_delivery = _read_start(payload)
+        at, size, fresh, tail = skipped, len(payload), first_delivery, None
+        kind = payload[at : at + 4]
+        if kind != _SHORT_DATA and kind.startswith(sections.APPLICATION):
+            at = skip(payload, at + 3)
+            kind = payload[at : at + 4]
+        if kind == _SHORT_DATA and at + 5 <= size and at + 5 + payload[at + 4] == size:
             body = payload[at + 5 :]
-        elif payload.startswith(_LONG_DATA, at) and skip(payload, at + 3) == size:
+        elif kind == _LONG_DATA and at + 8 + int.from_bytes(payload[at + 4 : at + 8]) == size:
             body = payload[at + 8 :]
         else:
             at, fresh = sections.read_head(payload).size, False
@@ -84,12 +77,19 @@ def unpack(
     return messages, with_a_past
 
 
-def _skip_brokers_sections(payload: bytes) -> tuple[int, bool]:
-    """Where the header and annotations end, and whether they show a first delivery."""
+def _read_start(payload: bytes) -> tuple[bytes, int, bool]:
+    """The bytes that decide the other two: where the properties end, and if it is a first delivery.
+
+    They are the broker's own sections, and the size of the properties.
+    """
     if not payload.startswith(sections.HEADER):
-        return 0, False
+        return _NO_START, 0, False
     at = skip(payload, 3)
     first = payload.endswith(_FIRST_DELIVERY, 0, at)
     if payload.startswith(sections.ANNOTATIONS, at):
         at = skip(payload, at + 3)
-    return at, first and payload.find(_RECORD_KEY, 0, at) < 0
+    first = first and payload.find(_RECORD_KEY, 0, at) < 0
+    known = _SIZED_PROPERTIES.get(payload[at : at + 4], 0)
+    if at + max(known, 4) >= len(payload):
+        return _NO_START, at, first
+    return payload[: at + max(known, 4)], skip(payload, at + 3) if known else at, first

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from workerkit.backends.rabbitmq.amqp import failures, sections
 from workerkit.backends.rabbitmq.amqp.codec import wire
-from workerkit.backends.rabbitmq.amqp.links import Receiver
+from workerkit.backends.rabbitmq.amqp.receiver import Receiver
 from workerkit.backends.rabbitmq.consumer import WorkerConsumer
 from workerkit.backends.rabbitmq.outcomes import LOST, RELEASED
 from workerkit.backends.rabbitmq.stored import Stored
@@ -36,7 +36,7 @@ class SoleConsumer(WorkerConsumer):
         if found is None:
             raise failures.alarm(self._queue)
         super()._check_queue(found)
-        if found.arguments.get("x-single-active-consumer") is not True:
+        if not found.is_sole:
             raise BrokerError(
                 f"{self._queue!r} has a sequence, which needs a queue with "
                 "x-single-active-consumer, but RabbitMQ has it without. If a publisher declared "

@@ -36,6 +36,10 @@ class Found:
         return all(self.arguments.get(name) == value for name, value in wanted)
 
     @property
+    def is_sole(self) -> bool:
+        return self.arguments.get("x-single-active-consumer") is True
+
+    @property
     def delivery_limit(self) -> int:
         limit = self.arguments.get("x-delivery-limit", -1)
         return limit if isinstance(limit, int) and limit >= 0 else _DEFAULT_DELIVERY_LIMIT

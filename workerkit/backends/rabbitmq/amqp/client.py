@@ -12,8 +12,9 @@ import anyio.to_thread
 from workerkit.backends.rabbitmq.amqp import failures
 from workerkit.backends.rabbitmq.amqp.codec import decode, wire
 from workerkit.backends.rabbitmq.amqp.connection import Connection
-from workerkit.backends.rabbitmq.amqp.links import Batch, Receiver, Sender
+from workerkit.backends.rabbitmq.amqp.links import Batch, Sender
 from workerkit.backends.rabbitmq.amqp.nodes import nodes_of
+from workerkit.backends.rabbitmq.amqp.receiver import Receiver
 from workerkit.backends.rabbitmq.amqp.sections import (
     CORRELATION_ID,
     VALUE,

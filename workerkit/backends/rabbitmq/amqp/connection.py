@@ -22,9 +22,9 @@ _TICK = 5.0
 _SILENCE = 20.0
 _FRAME_HEADER = struct.Struct(">IBBH")
 # A frame's header and the start of a transfer as RabbitMQ writes it: a short list of six fields,
-# on handle 0, with a full-width delivery id. Any other frame goes through the codec.
-_TRANSFER = struct.Struct(">IHH4sB3sI")
-_TRANSFER_START, _TRANSFER_SHAPE, _FALSE = b"\x00\x53\x14\xc0", b"\x06\x43\x70", 0x42
+# with a one-byte handle and a full-width delivery id. Any other frame goes through the codec.
+_TRANSFER = struct.Struct(">IHHIBHBBI")
+_TRANSFER_START, _TRANSFER_SHAPE, _UINT, _FALSE = 0x005314C0, 0x0652, 0x70, 0x42
 _SASL_REFUSED = 1
 _TLS_ALERT = b"\x15\x03"
 
@@ -135,16 +135,17 @@ class Connection(asyncio.Protocol):
         sessions, peek = self._by_their_channel, _TRANSFER.unpack_from
         while available - at >= 8:
             if available - at >= _TRANSFER.size:
-                size, plain, channel, start, length, shape, delivery = peek(data, at)
+                size, plain, channel, start, length, shape, handle, width, delivery = peek(data, at)
                 payload, end = at + 13 + length, at + size
                 if (
                     shape == _TRANSFER_SHAPE
                     and start == _TRANSFER_START
+                    and width == _UINT
                     and plain == 0x0200
                     and payload <= end <= available
                     and data[payload - 1] == _FALSE  # no more frames to this message
                 ):
-                    sessions[channel].on_transfer(delivery, data[payload:end], False)
+                    sessions[channel].on_transfer(handle, delivery, data[payload:end], False)
                     at = end
                     continue
             if self.error:

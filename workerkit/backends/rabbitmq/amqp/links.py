@@ -1,12 +1,10 @@
-"""The two ends of a link: a sender with confirmations, and a receiver with credit."""
+"""What all links share, and the sender with its confirmations."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import count, islice
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from workerkit.backends.leases import fitting
 from workerkit.backends.rabbitmq.amqp import failures
 from workerkit.backends.rabbitmq.amqp.codec import wire
 from workerkit.clock import Signal
@@ -16,22 +14,23 @@ if TYPE_CHECKING:
     from workerkit.backends.rabbitmq.amqp.session import Session
 
 SERIAL = 0xFFFFFFFF  # counts and ids wrap around at 32 bits
-Delivery = tuple[int, bytes]  # its id and its encoded message
 _numbers = count()
 
 
 class Link:
     """Once `error` is set the link is over. `subject` names its queue or exchange in errors."""
 
+    first_handle = 0
+
     def __init__(self, session: "Session", subject: str, name: str | None, **attach: Any) -> None:
         self.session = session
         self.subject = subject
         self.name = name or f"workerkit-{next(_numbers)}"
-        self.handle = next(n for n in count() if n not in session.links)
+        self.handle = next(n for n in count(self.first_handle) if n not in session.links)
         self.error: BrokerError | None = session.error
         self.changed = Signal()
         self.count = 0  # AMQP's delivery-count
-        self.attached = self._leaving = False
+        self.attached = self.leaving = False
         session.links[self.handle] = self
         session.send(wire.Attach(self.name, self.handle, **attach))
 
@@ -46,8 +45,8 @@ class Link:
         self.check()
 
     def detach(self) -> None:
-        if not self._leaving:
-            self._leaving = True
+        if not self.leaving:
+            self.leaving = True
             self.session.send(wire.Detach(self.handle, closed=True))
 
     def fail(self, error: BrokerError) -> None:
@@ -196,107 +195,3 @@ class Sender(Link):
             batch.error = batch.error or failures.alarm(self.subject)
             batch.changed.notify()
         self.batches.clear()
-
-
-class Receiver(Link):
-    def __init__(self, session: "Session", address: str, subject: str, pair: str | None = None):
-        self.arrived: deque[Delivery] = deque()
-        self.buffered = 0  # bytes in `arrived`
-        self.max_buffered = 64 << 20
-        self.held: set[int] = set()  # deliveries that were handed out and are not yet settled
-        self.draining = False
-        self.available = 0  # messages that the queue had ready at the end of the last drain
-        self.interruptions = 0  # times that the broker made another single consumer active
-        self._limit = 0  # the `count` at which our credit runs out
-        self._woke_at = 0.0
-        session.receiver = self
-        super().__init__(
-            session,
-            subject,
-            pair,
-            role=True,
-            snd_settle_mode=int(pair is not None),
-            source=wire.Source(address),
-            target=wire.Target(address if pair else None),
-            properties={"paired": True} if pair else None,
-        )
-
-    @property
-    def credit(self) -> int:
-        return max(0, self._limit - self.count)
-
-    @property
-    def full(self) -> bool:
-        return self.buffered > max(0, self.max_buffered) and not self.draining
-
-    def grant(self, credit: int, *, drain: bool = False) -> None:
-        """Replace the credit, unless a drain is under way: RabbitMQ could lose that drain."""
-        if not self.draining:
-            self._limit, self.draining = self.count + credit, drain
-            count = self.count & SERIAL
-            self.session.flow(
-                handle=self.handle, delivery_count=count, link_credit=credit, drain=drain
-            )
-
-    async def drain(self, credit: int) -> None:
-        """Get up to this many of the messages that are ready now, and leave no credit behind."""
-        await self.answer(lambda: not self.draining)
-        self.grant(credit, drain=True)
-        await self.answer(lambda: not self.draining)
-
-    def after_reading(self) -> None:
-        """Whoever drains waits for the end, and meanwhile needs only a sign of life."""
-        now = time.monotonic()
-        if not self.draining or now - self._woke_at > failures.PATIENCE / 25:
-            self._woke_at = now
-            self.changed.notify()
-
-    def take(self, count: int, max_bytes: float = float("inf")) -> list[Delivery]:
-        arrived = self.arrived
-        if len(arrived) <= count and self.buffered <= max_bytes:
-            taken, size = list(arrived), self.buffered
-            arrived.clear()
-        else:
-            sizes = [len(payload) for _, payload in islice(arrived, count)]
-            taken = [arrived.popleft() for _ in range(fitting(sizes, max_bytes))]
-            size = sum(sizes[: len(taken)])
-        self.buffered -= size
-        self.session.reopen_window()
-        return taken
-
-    def settle(self, ids: Sequence[int], state: wire.DeliveryState) -> None:
-        self.held.difference_update(ids)
-        if not self.error:
-            self.session.settle(ids, state)
-
-    async def close(self) -> None:
-        """Detach first: only then does the broker pass on the settlements that it has queued."""
-        try:
-            self.detach()
-            await failures.in_time(self.changed, lambda: self.error)
-        finally:
-            self.session.end()
-
-    def fail(self, error: BrokerError) -> None:
-        super().fail(error)
-        self.held.clear()
-        self.arrived.clear()
-        self.buffered = 0
-
-    def on_attach(self, frame: wire.Attach) -> None:
-        self.count = self._limit = frame.initial_delivery_count or 0
-        super().on_attach(frame)
-
-    def on_flow(self, frame: wire.Flow) -> None:
-        if frame.drain and frame.delivery_count is not None:
-            self.count = self._limit = frame.delivery_count
-            self.draining, self.available = False, frame.available or 0
-        if (frame.properties or {}).get("rabbitmq:active") is False:
-            self.interruptions += 1
-
-    def on_taken_back(self, ids: Sequence[int]) -> None:
-        """From 4.3, the consumer timeout releases deliveries and stalls us until we settle them."""
-        gone = set(ids)
-        self.arrived = deque(delivery for delivery in self.arrived if delivery[0] not in gone)
-        self.buffered = sum(len(payload) for _, payload in self.arrived)
-        self.settle(ids, wire.Released())

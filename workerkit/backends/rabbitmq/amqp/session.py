@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from workerkit.backends.rabbitmq.amqp.codec import wire
 from workerkit.backends.rabbitmq.amqp.failures import refusal
-from workerkit.backends.rabbitmq.amqp.links import SERIAL, Batch, Link, Receiver, Sender
+from workerkit.backends.rabbitmq.amqp.links import SERIAL, Batch, Link, Sender
+from workerkit.backends.rabbitmq.amqp.receiver import Inlet, Receiver
 from workerkit.errors import BrokerError, ErrorKind
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ class Session:
             self.reopen_window()
             self.receiver.after_reading()
 
-    def on_transfer(self, delivery: int | None, payload: bytes, more: bool) -> None:
+    def on_transfer(self, handle: int, delivery: int | None, payload: bytes, more: bool) -> None:
         self.stirred = True
         self._frames_read += 1
         if more or self._parts or delivery is None:
@@ -102,8 +103,8 @@ class Session:
                 return
             delivery, payload, self._parts = self._partial_id, b"".join(self._parts), []
         if receiver := self.receiver:
+            self._by_their_handle[handle].count += 1
             receiver.arrived.append((delivery, payload))
-            receiver.count += 1
             receiver.buffered += len(payload)
 
     def on_frame(self, frame: wire.FrameBody, payload: bytes) -> None:
@@ -112,7 +113,7 @@ class Session:
             case wire.Disposition(role=True):
                 self._on_confirmation(frame)
             case wire.Transfer():
-                self.on_transfer(frame.delivery_id, payload, frame.more)
+                self.on_transfer(frame.handle, frame.delivery_id, payload, frame.more)
             case wire.Flow():
                 in_flight = (self._next_outgoing - (frame.next_incoming_id or 0)) & SERIAL
                 self._on_window(frame.incoming_window, in_flight)
@@ -125,8 +126,10 @@ class Session:
                 self.max_links = frame.handle_max + 1
                 self._on_window(frame.incoming_window, 0)
             case wire.Attach():
-                end = Sender if frame.role else Receiver  # the links of a pair share a name
-                [link] = (n for n in self.links.values() if (n.name, type(n)) == (frame.name, end))
+                end = Sender if frame.role else Inlet  # the links of a pair share a name
+                link: Link
+                named = (each for each in self.links.values() if each.name == frame.name)
+                [link] = (each for each in named if isinstance(each, end))
                 self._by_their_handle[frame.handle] = link
                 link.on_attach(frame)
             case wire.Detach() if frame.handle in self._by_their_handle:

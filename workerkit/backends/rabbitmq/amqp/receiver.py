@@ -1,0 +1,167 @@
+"""Receiving from one address: credit, the deliveries that have arrived, and their settlement."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from workerkit.backends.leases import fitting
+from workerkit.backends.rabbitmq.amqp import failures
+from workerkit.backends.rabbitmq.amqp.codec import wire
+from workerkit.backends.rabbitmq.amqp.links import SERIAL, Link
+from workerkit.errors import BrokerError
+
+if TYPE_CHECKING:
+    from workerkit.backends.rabbitmq.amqp.session import Session
+
+Delivery = tuple[int, bytes]  # its id and its encoded message
+
+# RabbitMQ passes a link's credit on to the queue in rounds of this much, one round at a time.
+_ROUND = 256
+
+
+class Inlet(Link):
+    """A receiving link and its credit. What comes in on it goes to the session's `Receiver`."""
+
+    first_handle = 1  # 0 has a shorter encoding, and the quick reading of transfers knows one
+
+    def __init__(self, session: "Session", address: str, subject: str, pair: str | None = None):
+        self.address = address
+        self.limit = 0  # the `count` at which its credit runs out
+        self.in_drain = False
+        self.available = 0  # messages that the queue had ready at the end of the last drain
+        self.interruptions = 0  # times that the broker made another single consumer active
+        super().__init__(
+            session,
+            subject,
+            pair,
+            role=True,
+            snd_settle_mode=int(pair is not None),
+            source=wire.Source(address),
+            target=wire.Target(address if pair else None),
+            properties={"paired": True} if pair else None,
+        )
+
+    def allow(self, credit: int, drain: bool) -> None:
+        self.limit, self.in_drain = self.count + credit, drain
+        count = self.count & SERIAL
+        self.session.flow(handle=self.handle, delivery_count=count, link_credit=credit, drain=drain)
+
+    def on_attach(self, frame: wire.Attach) -> None:
+        self.count = self.limit = frame.initial_delivery_count or 0
+        super().on_attach(frame)
+
+    def on_flow(self, frame: wire.Flow) -> None:
+        if frame.drain and frame.delivery_count is not None:
+            self.count = self.limit = frame.delivery_count
+            self.in_drain, self.available = False, frame.available or 0
+        if (frame.properties or {}).get("rabbitmq:active") is False:
+            self.interruptions += 1
+
+    def fail(self, error: BrokerError) -> None:
+        super().fail(error)
+        # The broker has taken back what came in here, and the receiver cannot tell which that was.
+        receiver = self.session.receiver
+        if self.attached and receiver and not (receiver.error or receiver.leaving):
+            receiver.fail(error)
+
+
+class Receiver(Inlet):
+    """Each round of credit waits for a quorum queue's log, while its link carries nothing.
+
+    So one that `may_widen` takes deep credit through a second link too, and their rounds overlap.
+    Delivery ids belong to the session, so nothing but credit tells the two apart.
+    """
+
+    def __init__(self, session: "Session", address: str, subject: str, pair: str | None = None):
+        self.arrived: deque[Delivery] = deque()
+        self.buffered = 0  # bytes in `arrived`
+        self.max_buffered = 64 << 20
+        self.held: set[int] = set()  # deliveries that were handed out and are not yet settled
+        self.may_widen = False
+        self._second: Inlet | None = None
+        self._woke_at = 0.0
+        session.receiver = self
+        super().__init__(session, address, subject, pair)
+
+    @property
+    def credit(self) -> int:
+        second = self._second
+        return max(0, self.limit - self.count) + max(
+            0, second.limit - second.count if second else 0
+        )
+
+    @property
+    def draining(self) -> bool:
+        return self.in_drain or (self._second is not None and self._second.in_drain)
+
+    @property
+    def full(self) -> bool:
+        return self.buffered > max(0, self.max_buffered) and not self.draining
+
+    def grant(self, credit: int, *, drain: bool = False) -> None:
+        """Replace the credit, unless a drain is under way: RabbitMQ could lose that drain."""
+        if self.draining:
+            return
+        second, deep = self._second, credit > _ROUND and not drain
+        share = credit // 2 if deep and second and second.attached else 0
+        if second is None:
+            if deep and self.may_widen and self.session.max_links > self.handle + 1:
+                self._second = Inlet(self.session, self.address, self.subject)
+        elif second.attached and (share or drain or second.limit > second.count):
+            second.allow(share, drain)
+        self.allow(credit - share, drain)
+
+    async def drain(self, credit: int) -> None:
+        """Get up to this many of the messages that are ready now, and leave no credit behind."""
+        await self.answer(lambda: not self.draining)
+        self.grant(credit, drain=True)
+        await self.answer(lambda: not self.draining)
+
+    def after_reading(self) -> None:
+        """Whoever drains waits for the end, and meanwhile needs only a sign of life."""
+        now = time.monotonic()
+        if not self.draining or now - self._woke_at > failures.PATIENCE / 25:
+            self._woke_at = now
+            self.changed.notify()
+
+    def take(self, count: int, max_bytes: float = float("inf")) -> list[Delivery]:
+        arrived = self.arrived
+        if len(arrived) <= count and self.buffered <= max_bytes:
+            taken, size = list(arrived), self.buffered
+            arrived.clear()
+        else:
+            sizes = [len(payload) for _, payload in islice(arrived, count)]
+            taken = [arrived.popleft() for _ in range(fitting(sizes, max_bytes))]
+            size = sum(sizes[: len(taken)])
+        self.buffered -= size
+        self.session.reopen_window()
+        return taken
+
+    def settle(self, ids: Sequence[int], state: wire.DeliveryState) -> None:
+        self.held.difference_update(ids)
+        if not self.error:
+            self.session.settle(ids, state)
+
+    async def close(self) -> None:
+        """Detach first: only then does the broker pass on the settlements that it has queued."""
+        try:
+            for inlet in filter(None, (self._second, self)):
+                inlet.detach()
+            await failures.in_time(self.changed, lambda: self.error)
+        finally:
+            self.session.end()
+
+    def fail(self, error: BrokerError) -> None:
+        super().fail(error)
+        self.held.clear()
+        self.arrived.clear()
+        self.buffered = 0
+
+    def on_taken_back(self, ids: Sequence[int]) -> None:
+        """From 4.3, the consumer timeout releases deliveries and stalls us until we settle them."""
+        gone = set(ids)
+        self.arrived = deque(delivery for delivery in self.arrived if delivery[0] not in gone)
+        self.buffered = sum(len(payload) for _, payload in self.arrived)
+        self.settle(ids, wire.Released())
