@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar
 
 from pydantic import BaseModel
 from pydantic_core import to_json
@@ -16,7 +16,9 @@ from workerkit.durations import Duration, delay_seconds, delay_until, seconds
 from workerkit.errors import PublishError
 from workerkit.message import HeaderValue
 
-_JSON = "application/json"
+T = TypeVar("T")
+
+_JSON, _TEXT, _BINARY = "application/json", "text/plain; charset=utf-8", "application/octet-stream"
 _SHORT_TEXT = 255  # bytes; AMQP 0-9-1's limit on ids, header names and routing keys
 _MAX_HEADER_BYTES = 64 * 1024
 _CHUNK_COUNT = 1000
@@ -46,6 +48,7 @@ class Publication:
     # By position, for the bodies that are not JSON.
     raw_types: dict[int, str]
     headers: dict[str, HeaderValue]
+    header_bytes: int
     content_type: str | None
     correlation_id: str | None
     delay: float
@@ -56,8 +59,9 @@ class Publication:
     def chunks(self) -> Iterator[range]:
         """Runs of positions that a backend can take in one send."""
         start, total = 0, len(self.bodies)
+        most = min(_CHUNK_COUNT, _CHUNK_BYTES // (self.header_bytes or 1))  # each has its own copy
         while start < total:
-            end = min(start + _CHUNK_COUNT, total)
+            end = min(start + most, total)
             while end - start > 1 and sum(map(len, self.bodies[start:end])) > _CHUNK_BYTES:
                 end = (start + end + 1) // 2
             if self.raw_types:
@@ -68,8 +72,8 @@ class Publication:
 
     def outgoing(self, positions: list[int] | range) -> Outgoing:
         return Outgoing(
-            [self.ids[position] for position in positions],
-            [self.bodies[position] for position in positions],
+            _pick(self.ids, positions),
+            _pick(self.bodies, positions),
             self.headers,
             self.content_type or self.raw_types.get(positions[0], _JSON),
             self.correlation_id,
@@ -77,6 +81,12 @@ class Publication:
             self.exchange,
             self.key,
         )
+
+
+def _pick(items: list[T], positions: list[int] | range) -> list[T]:
+    if isinstance(positions, range):
+        return items[positions.start : positions.stop]
+    return [items[position] for position in positions]
 
 
 def prepare(
@@ -104,13 +114,13 @@ def prepare(
         raise ValueError("`id` cannot be empty")
     if key is not None and exchange is None:
         raise ValueError("`key` is a routing key, and needs an `exchange`")
-    bodies, raw_types = _encode(payloads, max_size)
+    bodies, raw_types = _encode(list(payloads), max_size)
     return Publication(
         _checked_queue(queue),
         _new_ids(len(bodies)) if id is None else [_short("id", id)],
         bodies,
         {} if content_type else raw_types,
-        _checked_headers(headers) if headers else {},
+        *(_checked_headers(headers) if headers else ({}, 0)),
         content_type,
         None if correlation_id is None else _short("correlation_id", correlation_id),
         delay_until(at, now) if at is not None else 0.0 if delay is None else delay_seconds(delay),
@@ -128,33 +138,34 @@ def many(payloads: Iterable[Any]) -> Iterable[Any]:
     return payloads
 
 
-def _encode(payloads: Iterable[Any], max_size: int) -> tuple[list[bytes], dict[int, str]]:
-    bodies: list[bytes] = []
+def _encode(payloads: list[Any], max_size: int) -> tuple[list[bytes], dict[int, str]]:
     raw_types: dict[int, str] = {}
-    payloads = list(payloads)
-    problem = None
+    if any(map(_is_raw, set(map(type, payloads)))):
+        raw = ((at, payload) for at, payload in enumerate(payloads) if _is_raw(type(payload)))
+        raw_types = {at: _TEXT if isinstance(payload, str) else _BINARY for at, payload in raw}
+    bodies: list[bytes] = []
     try:
-        for payload in payloads:
-            if not isinstance(payload, _RAW):
-                body = to_json(payload)
-            elif isinstance(payload, str):
-                body, raw_types[len(bodies)] = payload.encode(), "text/plain; charset=utf-8"
-            else:
-                body, raw_types[len(bodies)] = bytes(payload), "application/octet-stream"
-            if len(body) > max_size:
-                problem = f"takes {len(body):,} bytes, and `max_message_size` is {max_size:,}"
-                break
-            bodies.append(body)
+        bodies.extend(map(_to_bytes if raw_types else to_json, payloads))
     except (ValueError, RuntimeError) as error:
-        problem = f"cannot be encoded: {error}"
-    if problem:
-        which = "the payload" if len(payloads) == 1 else f"payload {len(bodies)}"
-        text = f"nothing was published, because {which} {problem}"
-        raise PublishError(text, unconfirmed=range(len(payloads)))
-    return bodies, raw_types
+        at, problem = len(bodies), f"cannot be encoded: {error}"
+    else:
+        if not bodies or max(map(len, bodies)) <= max_size:
+            return bodies, raw_types
+        at = next(at for at, body in enumerate(bodies) if len(body) > max_size)
+        problem = f"takes {len(bodies[at]):,} bytes, and `max_message_size` is {max_size:,}"
+    which = "the payload" if len(payloads) == 1 else f"payload {at}"
+    text = f"nothing was published, because {which} {problem}"
+    raise PublishError(text, unconfirmed=range(len(payloads)))
 
 
-_RAW = (str, bytes, bytearray, memoryview)
+def _is_raw(kind: type) -> bool:
+    return issubclass(kind, (str, bytes, bytearray, memoryview))
+
+
+def _to_bytes(payload: Any) -> bytes:
+    if not _is_raw(type(payload)):
+        return to_json(payload)
+    return payload.encode() if isinstance(payload, str) else bytes(payload)
 
 
 def _new_ids(count: int) -> list[str]:
@@ -177,7 +188,8 @@ def _short(name: str, text: str) -> str:
     return text
 
 
-def _checked_headers(headers: Mapping[str, HeaderValue]) -> dict[str, HeaderValue]:
+def _checked_headers(headers: Mapping[str, HeaderValue]) -> tuple[dict[str, HeaderValue], int]:
+    """A copy of plain types, and about how many bytes it takes."""
     checked: dict[str, HeaderValue] = {}
     size = 0
     for name, value in headers.items():
@@ -202,4 +214,4 @@ def _checked_headers(headers: Mapping[str, HeaderValue]) -> dict[str, HeaderValu
         checked[name] = value
     if size > _MAX_HEADER_BYTES:
         raise ValueError(f"headers can take 64 KiB at most, got {size:,} bytes")
-    return checked
+    return checked, size

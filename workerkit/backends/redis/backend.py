@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from functools import lru_cache
 
 from workerkit.backends.redis.consumer import RedisConsumer
-from workerkit.backends.redis.entries import Reader, dump_history, label_start
+from workerkit.backends.redis.entries import Reader, dump_history, labels
 from workerkit.backends.redis.nodes import Nodes, checked
 from workerkit.backends.redis.store import Store, key_prefix, milliseconds
 from workerkit.backends.seam import Backend, Consumer, Outgoing, Role, Sweep
@@ -43,8 +43,8 @@ class RedisBackend(Backend):
 
     async def send(self, queue: str, outgoing: Outgoing) -> None:
         store = self._store(queue)
-        head = milliseconds(outgoing.delay), store.settings.body_field, label_start(outgoing)
-        await store.send((*head, *outgoing.ids, *outgoing.bodies), outgoing)
+        head = milliseconds(outgoing.delay), store.settings.body_field
+        await store.send((*head, *labels(outgoing), *outgoing.bodies), outgoing)
 
     def consumer(self, queue: str, role: Role) -> Consumer:
         return RedisConsumer(self._store(queue), role)

@@ -18,8 +18,9 @@ _HEADER_TYPES = (str, bytes, int, float, type(None))
 Receipt = list[Any]
 
 
-def label_start(outgoing: Outgoing) -> str:
-    return f"{_FORMAT}\n{dump_properties(outgoing)}\n"
+def labels(outgoing: Outgoing) -> list[str]:
+    start = f"{_FORMAT}\n{dump_properties(outgoing)}\n"
+    return [start + id for id in outgoing.ids]
 
 
 @lru_cache(maxsize=256)
