@@ -30,24 +30,33 @@ class Signal:
 
     def __init__(self) -> None:
         # Bare futures: every message's way leads through several signals, and an event costs more.
-        self._waiters: list[asyncio.Future[None]] = []
+        self._waiters: list[asyncio.Future[bool]] = []
 
     def notify(self) -> None:
         if self._waiters:
             for waiter in self._waiters:
-                if not waiter.done():
-                    waiter.set_result(None)
+                _wake(waiter, True)
             self._waiters.clear()
 
-    async def wait(self) -> None:
-        waiter = asyncio.get_running_loop().create_future()
+    async def wait(self, timeout: float | None = None) -> bool:
+        """False if the timeout, which is in real time, came first."""
+        loop = asyncio.get_running_loop()
+        waiter = loop.create_future()
         self._waiters.append(waiter)
+        timer = None if timeout is None else loop.call_later(timeout, _wake, waiter, False)
         try:
-            await waiter
+            return await waiter
         finally:
+            if timer is not None:
+                timer.cancel()
             if waiter in self._waiters:
                 self._waiters.remove(waiter)
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():
             await self.wait()
+
+
+def _wake(waiter: "asyncio.Future[bool]", notified: bool) -> None:
+    if not waiter.done():
+        waiter.set_result(notified)

@@ -1,5 +1,6 @@
 """Keeps a subscription attached, and receives as much as there is room for."""
 
+import asyncio
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Protocol
@@ -137,7 +138,7 @@ class Intake:
                 continue
             self._owner.on_received(messages)
             if len(messages) < room:
-                await anyio.lowlevel.checkpoint()  # nothing more is ready, so handlers go first
+                await asyncio.sleep(0)  # nothing more is ready, so handlers go first
 
     def _room(self) -> int:
         held, breaker = len(self._ledger.held), self._owner.dispatcher.breaker

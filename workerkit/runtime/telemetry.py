@@ -1,5 +1,6 @@
 """Spans and metrics by OpenTelemetry's messaging conventions. With no SDK, none is made."""
 
+import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -17,6 +18,8 @@ from workerkit.settlements import Burial, Settlements, Verdict
 _NOTHING: AbstractContextManager[None] = nullcontext()
 _MAX_LINKS = 128  # the SDK's own default; reading more headers would be wasted
 _BUCKETS = [0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10]
+_METRICS_STATE = getattr(metrics, "_internal", None)
+_PROVIDER_NAMED = any(f"OTEL_PYTHON_{kind}_PROVIDER" in os.environ for kind in ("TRACER", "METER"))
 
 
 class _Instruments:
@@ -59,8 +62,22 @@ def _from_sdk(provider: object) -> bool:
     )
 
 
+def _may_have_provider() -> bool:
+    """Asking the API reads the environment while none is set, and this is asked for every message.
+
+    Should these names go, the answer is always yes, which is only slower.
+    """
+    return (
+        _PROVIDER_NAMED
+        or getattr(trace, "_TRACER_PROVIDER", True) is not None
+        or getattr(_METRICS_STATE, "_METER_PROVIDER", True) is not None
+    )
+
+
 def sdk_installed() -> bool:
-    return _from_sdk(trace.get_tracer_provider()) or _from_sdk(metrics.get_meter_provider())
+    return _may_have_provider() and (
+        _from_sdk(trace.get_tracer_provider()) or _from_sdk(metrics.get_meter_provider())
+    )
 
 
 class QueueTelemetry:
@@ -75,6 +92,8 @@ class QueueTelemetry:
 
     def refresh(self) -> None:
         """An SDK can be installed at any time, but only once."""
+        if not _may_have_provider():
+            return
         self.tracing = self.tracing or _from_sdk(trace.get_tracer_provider())
         self.measuring = self.measuring or _from_sdk(metrics.get_meter_provider())
         self.active = self.tracing or self.measuring

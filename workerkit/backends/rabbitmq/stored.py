@@ -6,7 +6,7 @@ A copy keeps the producer's properties, headers and body as the bytes that they 
 import hashlib
 import struct
 import uuid
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from workerkit.annotations import NO_ANNOTATIONS, PREFIX, Annotations
@@ -225,14 +225,9 @@ def encode(queue: str, outgoing: Outgoing, now: float) -> list[bytes]:
     if outgoing.delay > 0:
         start += _annotations({}, {"v": 1, "origin": ("", queue)})
     start += sections.PROPERTIES
-    after_id = [NULL] * sections.CREATION_TIME
-    if outgoing.correlation_id is not None:
-        after_id[sections.CORRELATION_ID - 1] = encoding.encode_string(outgoing.correlation_id)
-    if outgoing.content_type is not None:
-        after_id[sections.CONTENT_TYPE - 1] = _symbol(outgoing.content_type)
-    after_id[-1] = encoding.encode_timestamp(int(now * 1000))
-    middle = b"".join(after_id)
-    size, count = len(middle) + 4, len(after_id) + 1
+    middle = _between_id_and_time(outgoing.correlation_id, outgoing.content_type)
+    middle += encoding.encode_timestamp(int(now * 1000))
+    size, count = len(middle) + 4, sections.CREATION_TIME + 1
     if outgoing.headers:
         middle += sections.APPLICATION + encoding.encode_map(outgoing.headers)
     middle += sections.DATA
@@ -241,6 +236,16 @@ def encode(queue: str, outgoing: Outgoing, now: float) -> list[bytes]:
         b"".join((start, _LIST32(0xD0, size + len(id), count), id, middle, body))
         for id, body in zip(ids, map(encoding.encode_binary, bodies), strict=True)
     ]
+
+
+@lru_cache(maxsize=16)
+def _between_id_and_time(correlation_id: str | None, content_type: str | None) -> bytes:
+    properties = [NULL] * sections.CREATION_TIME
+    if correlation_id is not None:
+        properties[sections.CORRELATION_ID] = encoding.encode_string(correlation_id)
+    if content_type is not None:
+        properties[sections.CONTENT_TYPE] = _symbol(content_type)
+    return b"".join(properties[1:])
 
 
 def _annotations(marks: dict[str, bytes], record: Record) -> bytes:

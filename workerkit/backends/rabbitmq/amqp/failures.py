@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import anyio
-
 from workerkit.backends.rabbitmq.amqp.codec import wire
 from workerkit.clock import Signal
 from workerkit.errors import BrokerError, ErrorKind
@@ -56,8 +54,6 @@ def again(error: BrokerError) -> BrokerError:
 async def in_time(changed: Signal, condition: Callable[[], object]) -> bool:
     """Wait for the condition, for as long as something changes every `PATIENCE` seconds."""
     while not condition():
-        with anyio.move_on_after(PATIENCE) as wait:
-            await changed.wait()
-        if wait.cancelled_caught:
+        if not await changed.wait(PATIENCE):
             return bool(condition())
     return True
