@@ -97,7 +97,7 @@ SCENARIOS = [
         "latency",
         "Publish to handler on an idle worker",
         measures.latency,
-        Job(count=10_000, seconds=1.5),
+        Job(count=10_000, seconds=5),
     ),
     drained("body-200b", "shapes", "200 B bodies, one queue", Job()),
     drained("body-10kb", "shapes", "10 KB bodies", Job(size=10_000), most=50_000),
