@@ -41,7 +41,7 @@ class Signal:
     async def wait(self, timeout: float | None = None) -> bool:
         """False if the timeout, which is in real time, came first."""
         loop = asyncio.get_running_loop()
-        waiter = loop.create_future()
+        waiter: asyncio.Future[bool] = loop.create_future()
         self._waiters.append(waiter)
         timer = None if timeout is None else loop.call_later(timeout, _wake, waiter, False)
         try:
