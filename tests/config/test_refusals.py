@@ -33,6 +33,8 @@ RETRY = RULE + 'raises = "OSError"\noutcome = "retry"\n'
         ('worker.health = "h:70000"', "worker.health: expected a host and port"),
         ('url = ["redis://a", "amqp://b"]', "url: every node must have the same scheme"),
         ('url = "redis+cluster://h"\ntls.ca = "c"', "use rediss+cluster://"),
+        ('url = "redis://h"\ntls.ca = "c"', "tls: redis:// is not encrypted; use rediss://"),
+        ('url = "amqp://h"\ntls.cert = "c"', "tls: amqp:// is not encrypted; use amqps://"),
         ('url = "memory://"\ntls.ca = "c"', "tls: has no effect on memory://"),
         ('url = ["sqlite:///a", "sqlite:///b"]', "url: only a broker with several nodes"),
         ('tls.key = "k"', "`key` needs `cert`"),

@@ -34,7 +34,6 @@ def test_urls(url, addresses, login):
         ({"url": "redis+sentinel://a"}, "name the service"),
         ({"url": "redis+cluster://a/1"}, "only database 0"),
         ({"url": ["redis://a/0", "redis://b/1"]}, "the same user"),
-        ({"url": "redis://a", "tls": {"ca": "ca.pem"}}, "write rediss://"),
         ({"url": "redis://a", "queues": {"{a}:bell": {}}}, "queue 'a' has a key"),
         ({"url": "redis://a", "queues": {"{a:b}:g:dead": {}}}, "queue 'a:b' has a key"),
         ({"url": "redis://a", "queues": {"{a}{a}.b:meta": {}}}, "queue '{a}.b' has a key"),

@@ -156,9 +156,6 @@ def _check_connection(loaded: Loaded) -> None:
     if not settings.url or not any(path for _, path in settings.tls):
         return
     scheme = settings.scheme
-    driver, plus, mode = scheme.partition("+")
-    if driver in ("redis", "amqp"):
-        raise loaded.error(("tls",), f"{scheme}:// is not encrypted; use {driver}s{plus}{mode}://")
     # A test may point a production file at a local backend, which has no wire to protect.
-    if driver in ("memory", "sqlite") and loaded.origin("url") == loaded.origin("tls"):
+    if scheme in ("memory", "sqlite") and loaded.origin("url") == loaded.origin("tls"):
         raise loaded.error(("tls",), f"has no effect on {scheme}://")

@@ -4,7 +4,15 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from workerkit.config.fields import (
     Address,
@@ -283,6 +291,16 @@ class Settings(Table):
         if len(urls) > 1 and urls[0].startswith(("memory:", "sqlite:")):
             raise ValueError("only a broker with several nodes takes a list")
         return urls
+
+    @field_validator("tls")
+    @classmethod
+    def _needs_an_encrypted_url(cls, tls: TLSSettings, info: ValidationInfo) -> TLSSettings:
+        for url in info.data.get("url", ()):
+            scheme = url.partition("://")[0].lower()
+            driver, plus, mode = scheme.partition("+")
+            if driver in ("redis", "amqp") and any(path for _, path in tls):
+                raise ValueError(f"{scheme}:// is not encrypted; use {driver}s{plus}{mode}://")
+        return tls
 
     @property
     def scheme(self) -> str:

@@ -14,7 +14,7 @@ from workerkit.backends.redis.failures import DROPPED, failure, link_failure
 from workerkit.backends.redis.url import Address, Login, parse_target
 from workerkit.backends.tls import tls_context
 from workerkit.config import Settings
-from workerkit.errors import BrokerError, ConfigError, ErrorKind
+from workerkit.errors import BrokerError, ErrorKind
 
 _OLDEST = (6, 2)
 _CONNECT_TIMEOUT = 5.0
@@ -41,8 +41,6 @@ class Nodes:
         self.is_cluster = self.target.mode == "cluster"
         self._settings = settings
         self._tls: ssl.SSLContext | None = None
-        if not self.target.secure and any(settings.tls.model_dump().values()):
-            raise ConfigError("`tls` is set, but redis:// does not use it: write rediss://")
         self._known = list(self.target.addresses)
         self._owners: dict[int, Address] = {}
         self._lanes: dict[tuple[Address | None, Hashable], Connection] = {}

@@ -39,8 +39,6 @@ def _node(url: str, settings: Settings) -> Node:
     if parts.query or parts.fragment or "@" in parts.path:
         raise ConfigError(_FORM)
     secure, tls = parts.scheme == "amqps", settings.tls
-    if not secure and (tls.ca or tls.cert or tls.key):
-        raise ConfigError("tls is set, but amqp:// does not encrypt: use amqps://")
     password = None if parts.password is None else unquote(parts.password)
     if settings.password is not None:
         password = settings.password.get_secret_value()
