@@ -7,6 +7,7 @@ import pytest
 from tests.brokers import free_port
 from tests.support import assert_empty, eventually, running, take
 from workerkit import App, BrokerError, ConfigError, PublishError
+from workerkit.client.encoding import prepare
 
 
 async def test_many_arrive_in_order_under_their_ids(app, queue):
@@ -104,6 +105,18 @@ async def test_bad_payloads_are_refused(local_app, queue):
             await local_app.publish(queue, object())
         with pytest.raises(TypeError, match="put it in a list"):
             await local_app.publish_many(queue, {"a": 1})
+        for bad, problem in (object(), "cannot be encoded"), (bytes(16 << 20), "takes 16,777,216"):
+            with pytest.raises(PublishError, match=f"payload 2 {problem}") as refusal:
+                await local_app.publish_many(queue, ["a", 1, bad, 2])
+            assert list(refusal.value.unconfirmed) == [0, 1, 2, 3]
+        await assert_empty(local_app, queue)
+
+
+def test_the_headers_of_every_message_count_toward_one_send():
+    publication = prepare("q", range(1000), None, 1000, 0.0, headers={"note": "x" * 60_000})
+    chunks = list(publication.chunks())
+    assert [position for chunk in chunks for position in chunk] == list(range(1000))
+    assert max(map(len, chunks)) * 60_000 <= 4 << 20
 
 
 @pytest.mark.parametrize("scheme", ["redis", "amqp"])

@@ -327,3 +327,19 @@ def test_a_timeout_past_the_consumer_timeout_is_refused(timeout):
     settings = Settings(url="amqp://localhost", queues={"q": {"timeout": timeout}})
     with pytest.raises(ConfigError, match=r"queues\.q\.timeout.*rabbitmq\.consumer_timeout"):
         RabbitMQBackend(settings, Clock())
+
+
+async def test_pollers_that_die_with_a_message_abandon_it(wire, queue, tmp_path):
+    async with make_app(wire.url, tmp_path, "policies.default.max_attempts = 2") as app:
+        polled = app.queue(queue)
+        await app.publish(queue, 1)
+        for _ in range(2):
+            assert await polled.poll(timeout=30)
+            await wire.cut()
+
+        async def buried():
+            assert await polled.poll(timeout=0.1) == []
+            return [letter async for letter in polled.dead_letters()]
+
+        [letter] = await eventually(buried)
+    assert letter.cause == "abandoned"

@@ -269,6 +269,17 @@ async def test_more_messages_than_lua_can_unpack_are_settled_at_once(rig):
     await rig.expect_stats()
 
 
+async def test_more_retries_than_lua_can_unpack_are_moved_renewed_and_settled_at_once(rig):
+    consumer, first = await rig.held(*numbered(4500))
+    assert await rig.settle(consumer, returned=[retry(each, 0) for each in first[::-1]]) == []
+    again = await rig.take(consumer, 4500)
+    assert (ids(again), {each.attempt for each in again}) == (ids(first), {2})
+    assert await rig.renew(consumer, [*again, first[0]]) == [first[0]]
+    await rig.expect_stats(held=4500)
+    assert await rig.settle(consumer, accepted=again[1:], released=again[:2]) == [again[1]]
+    await rig.expect_stats(ready=1)
+
+
 async def test_a_settlement_with_more_fields_than_a_command_can_have(rig, cli, queue):
     wide = (
         "local f = {} for i = 1, 7000 do f[i] = i end redis.call('XADD', KEYS[1], '*', unpack(f))"
