@@ -12,6 +12,7 @@ from workerkit.durations import Duration
 from workerkit.errors import WorkerkitError
 
 HeaderValue = str | bytes | int | float | bool | None
+JSON = "application/json"
 NO_HEADERS: Mapping[str, Any] = MappingProxyType({})
 
 

@@ -3,7 +3,7 @@
 A policy has already worked out the counts, annotations and delay; a backend only stores them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,6 +18,10 @@ class Return(NamedTuple):
     history: History
     annotations: Annotations
     delay: float
+
+    @property
+    def spent_an_attempt(self) -> bool:
+        return self.history.failures > self.message.history.failures
 
 
 class Burial(NamedTuple):
@@ -71,6 +75,9 @@ class Settlements:
             [verdict for verdict in self.buried if chosen(verdict.message)],
             list(filter(chosen, self.released)),
         )
+
+    def without(self, messages: Collection[Message]) -> "Settlements":
+        return self.of(lambda message: message not in messages) if messages else self
 
     def messages(self) -> list[Message]:
         others = [verdict.message for verdict in self.returned]

@@ -20,7 +20,7 @@ from workerkit.clock import Clock
 from workerkit.config import Settings
 from workerkit.durations import MAX_DELAY
 from workerkit.errors import ErrorKind
-from workerkit.message import History
+from workerkit.message import FRESH, History
 from workerkit.settlements import Return
 
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -116,6 +116,7 @@ def test_sections_agree_with_the_codec(sent):
         assert (message.id, message.body) == (original.properties.message_id, original.body.value)
         assert message.headers == original.application_properties.value
         assert original.header.first_acquirer or message in with_a_past
+        assert message in with_a_past or message.receipt.stored.history() == FRESH
 
 
 @settings(seeded, max_examples=400)

@@ -7,7 +7,8 @@ import pytest
 
 from tests.brokers import free_port
 from tests.redis.rigs import error_of, follow, rig_for
-from tests.support import eventually
+from tests.support import eventually, take
+from workerkit import App, PublishError
 from workerkit.annotations import NO_ANNOTATIONS
 from workerkit.backends import Outgoing, Role, Sweep
 from workerkit.backends.redis import connection
@@ -105,6 +106,19 @@ async def test_a_full_server_refuses_publishes_but_can_be_drained(own, queue):
         assert len(await rig.sweep(Sweep.PURGE)) == 1
         await rig.expect_stats()
         assert cli.xlen(queue) == 0
+
+
+async def test_a_server_that_fills_up_midway_has_just_what_was_confirmed(own, queue):
+    server = own()
+    cli = server.client()
+    cli.config_set("maxmemory", cli.info()["used_memory"] + 2_500_000)
+    async with App(url=server.url) as app:
+        with pytest.raises(PublishError, match="OOM") as refusal:
+            await app.publish_many(queue, ["x" * 500] * 5000)
+        error, stored = refusal.value, cli.xlen(queue)
+        assert 0 < len(error.confirmed) == stored
+        assert (list(error.unconfirmed), error.maybe_sent) == (list(range(stored, 5000)), False)
+        assert ids(await take(app, queue, stored)) == list(error.confirmed)
 
 
 async def test_eviction_and_lack_of_persistence_are_warned_of(own, queue):

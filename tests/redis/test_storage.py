@@ -280,6 +280,16 @@ async def test_more_retries_than_lua_can_unpack_are_moved_renewed_and_settled_at
     await rig.expect_stats(ready=1)
 
 
+async def test_releases_do_not_pile_up_in_a_state(rig, cli, queue):
+    consumer, messages = await rig.held("a")
+    await rig.run_out(consumer, messages)
+    for _ in range(5):
+        [message] = await rig.take(consumer)
+        assert message.history == History(lost=1, redelivered=True)
+        assert await rig.settle(consumer, released=[message]) == []
+    assert cli.hvals(f"{{{queue}}}:workerkit:states") == [b"rw"]
+
+
 async def test_a_settlement_with_more_fields_than_a_command_can_have(rig, cli, queue):
     wide = (
         "local f = {} for i = 1, 7000 do f[i] = i end redis.call('XADD', KEYS[1], '*', unpack(f))"

@@ -23,7 +23,7 @@ from workerkit.settlements import Settlements
 
 @dataclass(slots=True)
 class Outgoing:
-    """Checked messages that differ only in id and body: at most 1,000, and 4 MiB unless just one.
+    """Checked messages that differ only in id and body: at most 5,000, and 4 MiB unless just one.
 
     The backend keeps the last two fields current, so that they hold even if it is cancelled.
     """

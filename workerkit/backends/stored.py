@@ -7,9 +7,9 @@ from typing import Any
 
 from workerkit.annotations import NO_ANNOTATIONS, Annotations
 from workerkit.backends.seam import Outgoing
-from workerkit.message import Cause, Death, Envelope
+from workerkit.message import JSON, Cause, Death, Envelope
 
-_dump = json.JSONEncoder(separators=(",", ":")).encode
+dump_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def dump_properties(outgoing: Outgoing) -> str:
@@ -21,11 +21,11 @@ def dump_properties(outgoing: Outgoing) -> str:
             name: [b64encode(value).decode()] if isinstance(value, bytes) else value
             for name, value in outgoing.headers.items()
         }
-    if outgoing.content_type != "application/json":
+    if outgoing.content_type != JSON:
         properties["t"] = outgoing.content_type
     if outgoing.correlation_id is not None:
         properties["c"] = outgoing.correlation_id
-    return _dump(properties) if properties else ""
+    return dump_json(properties) if properties else ""
 
 
 def load_envelope(
@@ -37,13 +37,13 @@ def load_envelope(
     for name, value in headers.items():
         if isinstance(value, list):
             headers[name] = b64decode(value[0])
-    content_type, correlation_id = loaded.get("t", "application/json"), loaded.get("c")
+    content_type, correlation_id = loaded.get("t", JSON), loaded.get("c")
     notes = load_annotations(annotations)
     return Envelope(id, headers, content_type, correlation_id, notes, None, None, sent_at)
 
 
 def dump_annotations(annotations: Mapping[str, Any]) -> str:
-    return _dump(dict(annotations)) if annotations else ""
+    return dump_json(dict(annotations)) if annotations else ""
 
 
 def load_annotations(stored: str | bytes | None) -> Annotations:
@@ -51,7 +51,7 @@ def load_annotations(stored: str | bytes | None) -> Annotations:
 
 
 def dump_death(death: Death) -> str:
-    return _dump(death._asdict())
+    return dump_json(death._asdict())
 
 
 def load_death(stored: str | bytes) -> Death:

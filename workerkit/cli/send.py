@@ -19,8 +19,8 @@ from workerkit.cli.output import counted, note, say
 from workerkit.cli.progress import progress
 from workerkit.client.encoding import PublishOptions
 from workerkit.errors import ConfigError, PublishError, WorkerkitError
+from workerkit.message import JSON
 
-_JSON = "application/json"
 _BLOCK = 256 * 1024
 _CHUNK = 5000  # lines to a publish, whose timeout covers them all
 
@@ -29,7 +29,7 @@ def send_one(app: App[Any], queue: str, text: str, options: PublishOptions) -> N
     body = os.fsencode(text)  # the bytes that were typed
     if options.get("content_type") is None:
         problem = _json_problem(body)
-        options["content_type"] = "text/plain; charset=utf-8" if problem else _JSON
+        options["content_type"] = "text/plain; charset=utf-8" if problem else JSON
         if problem:
             note("the body is not JSON, so it is sent as text")
     _prepare(app, queue, options)
@@ -41,7 +41,7 @@ def send_lines(app: App[Any], queue: str, path: Path, options: PublishOptions) -
         opened = nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb")
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    options["content_type"] = options.get("content_type") or _JSON
+    options["content_type"] = options.get("content_type") or JSON
     with opened as file:
         _prepare(app, queue, options)
         sender = _LineSender(app, queue, options)

@@ -11,17 +11,18 @@ from pydantic import BaseModel
 from pydantic_core import to_json
 
 from workerkit.backends import Outgoing
+from workerkit.backends.leases import fitting
 from workerkit.config.fields import check_queue_name
 from workerkit.durations import Duration, delay_seconds, delay_until, seconds
 from workerkit.errors import PublishError
-from workerkit.message import HeaderValue
+from workerkit.message import JSON, HeaderValue
 
 T = TypeVar("T")
 
-_JSON, _TEXT, _BINARY = "application/json", "text/plain; charset=utf-8", "application/octet-stream"
+_TEXT, _BINARY = "text/plain; charset=utf-8", "application/octet-stream"
 _SHORT_TEXT = 255  # bytes; AMQP 0-9-1's limit on ids, header names and routing keys
 _MAX_HEADER_BYTES = 64 * 1024
-_CHUNK_COUNT = 1000
+_CHUNK_COUNT = 5000
 _CHUNK_BYTES = 4 * 1024 * 1024
 
 _checked_queue = lru_cache(maxsize=1024)(check_queue_name)
@@ -62,8 +63,9 @@ class Publication:
         most = min(_CHUNK_COUNT, _CHUNK_BYTES // (self.header_bytes or 1))  # each has its own copy
         while start < total:
             end = min(start + most, total)
-            while end - start > 1 and sum(map(len, self.bodies[start:end])) > _CHUNK_BYTES:
-                end = (start + end + 1) // 2
+            sizes = list(map(len, self.bodies[start:end]))
+            if sum(sizes) > _CHUNK_BYTES:
+                end = start + fitting(sizes, _CHUNK_BYTES)
             if self.raw_types:
                 first = self.raw_types.get(start)
                 end = next((i for i in range(start, end) if self.raw_types.get(i) != first), end)
@@ -75,7 +77,7 @@ class Publication:
             _pick(self.ids, positions),
             _pick(self.bodies, positions),
             self.headers,
-            self.content_type or self.raw_types.get(positions[0], _JSON),
+            self.content_type or self.raw_types.get(positions[0], JSON),
             self.correlation_id,
             self.delay,
             self.exchange,
@@ -115,7 +117,9 @@ def prepare(
     if key is not None and exchange is None:
         raise ValueError("`key` is a routing key, and needs an `exchange`")
     bodies, raw_types = _encode(list(payloads), max_size)
-    return Publication(
+    if at is not None:
+        delay = delay_until(at, now)
+    return Publication(  # by position, which is quicker
         _checked_queue(queue),
         _new_ids(len(bodies)) if id is None else [_short("id", id)],
         bodies,
@@ -123,7 +127,7 @@ def prepare(
         *(_checked_headers(headers) if headers else ({}, 0)),
         content_type,
         None if correlation_id is None else _short("correlation_id", correlation_id),
-        delay_until(at, now) if at is not None else 0.0 if delay is None else delay_seconds(delay),
+        0.0 if delay is None else delay_seconds(delay),
         None if exchange is None else _short("exchange", exchange),
         None if key is None else _short("key", key),
         seconds(timeout),

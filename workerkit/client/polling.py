@@ -12,7 +12,7 @@ import anyio
 from workerkit.backends import Backend, Consumer, Role
 from workerkit.clock import Signal
 from workerkit.durations import Duration, seconds, spell
-from workerkit.errors import BrokerError, ErrorKind, LeaseLost, WorkerkitError
+from workerkit.errors import BrokerError, LeaseLost, WorkerkitError
 from workerkit.message import FRESH, Envelope, Holder, Message, holders_of
 from workerkit.outcomes import Accept, Outcome
 from workerkit.policy import Policy
@@ -138,8 +138,7 @@ class _Leases:
             except BrokerError as error:
                 self._attached = False
                 # Even with no time left there is a second try: an idle connection may have died.
-                curable = error.kind is ErrorKind.CONNECTION or error.kind is ErrorKind.NOT_FOUND
-                if not curable or (failed and time_left() == 0):
+                if not error.needs_reattaching or (failed and time_left() == 0):
                     raise
                 failed = True
                 with self._clock.move_on_after(time_left()):
@@ -202,7 +201,7 @@ class _Leases:
         self._check_open()
         with self._telemetry.settle(settlements):
             lost = set(await self.consumer.settle(settlements))
-        self._telemetry.settled(settlements.of(lambda m: m not in lost) if lost else settlements)
+        self._telemetry.settled(settlements.without(lost))
         return lost
 
     def _checked_lease(self, lease: float) -> float:

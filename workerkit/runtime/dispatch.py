@@ -77,9 +77,9 @@ class Dispatcher:
         if plan.handler.batch:
             self.batcher = Batcher(plan.batch_size, settings.wait, clock, self._submit)
 
-        executor = Executor(plan.handler, plan.arounds, telemetry, owner)
+        executor = Executor(plan.handler, plan.arounds, telemetry, owner, clock)
         kind: Callable[..., Pool] = TaskPool if plan.handler.is_async else ThreadPool
-        self.pool = kind(settings.concurrency, executor, self._conclude, clock)
+        self.pool = kind(settings.concurrency, executor, self._conclude)
         self.pool.lockstep = self.breaker is not None
         isolation.tenants.append(self)
 
@@ -134,9 +134,9 @@ class Dispatcher:
 
     def close_batch(self) -> list[Call]:
         """The batch that is still gathering, if only that has kept it from starting."""
-        tripped = self._waiting_for_calls or (self.breaker and self.breaker.limit is not None)
+        held_back = self._isolation.wanted or self._limit_unless_halted is not None
         full = self.pool.outstanding >= self._plan.settings.concurrency
-        if not self.batcher or not self.batcher.open or tripped or full or self._isolation.wanted:
+        if not self.batcher or not self.batcher.open or held_back or full:
             return []
         return [Call(self.batcher.take())]
 
@@ -165,7 +165,11 @@ class Dispatcher:
 
     @property
     def _limit(self) -> int | None:
-        if self._halted or self._waiting_for_calls:
+        return 0 if self._halted else self._limit_unless_halted
+
+    @property
+    def _limit_unless_halted(self) -> int | None:
+        if self._waiting_for_calls:
             return 0
         return self.breaker.limit if self.breaker else None
 

@@ -13,6 +13,7 @@ from contextlib import (
 )
 from typing import Any
 
+from workerkit.clock import Clock
 from workerkit.errors import ConfigError
 from workerkit.events import Subscription
 from workerkit.message import Message
@@ -44,16 +45,21 @@ class Executor:
         arounds: Sequence[Around],
         telemetry: QueueTelemetry,
         subscription: Subscription,
+        clock: Clock,
     ) -> None:
+        self.running: set[Call] = set()
+        self._now = clock.now
         self._handler = handler
         self._arounds = arounds
         self._telemetry = telemetry
         self._subscription = subscription
 
     async def run(self, call: Call, loop: asyncio.AbstractEventLoop) -> None:
-        """For a plain handler this never waits, so its thread can run it with one `send`."""
+        """For a plain handler this never waits, so its thread can run it in one step."""
         current_call.set(call)
-        handler = self._handler
+        handler, now = self._handler, self._now
+        call.started = now()
+        self.running.add(call)
         try:
             arguments = self._arguments(call)
             if arguments is None:
@@ -73,6 +79,9 @@ class Executor:
                     raise
         except BaseException as error:
             call.result = error
+        finally:
+            call.ended = now()
+            self.running.discard(call)
 
     async def _enter_wrappers(self, call: Call, stack: AsyncExitStack) -> None:
         stack.enter_context(self._telemetry.process(call))
@@ -103,7 +112,7 @@ class Executor:
             return None
         if handler.batch:
             return handler.arrange((payloads, list(call.decoded), self._subscription))
-        return handler.arrange((payloads[0], message, self._subscription))
+        return handler.arrange((payloads[0], call.messages[0], self._subscription))
 
 
 async def _awaited(result: object) -> object:

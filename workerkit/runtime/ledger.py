@@ -222,7 +222,7 @@ class Ledger:
         lost.intersection_update(self.held)
         if lost:
             done_with = self._refused.of(lost.__contains__)
-            self._refused = self._refused.of(lambda message: message not in lost)
+            self._refused = self._refused.without(lost)
             self.forget(done_with.messages())
             self._owner.on_settled(done_with, lost)
             self._owner.on_leases_lost(lost)

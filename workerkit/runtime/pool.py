@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from workerkit.clock import Clock, Signal
+from workerkit.clock import Signal
 from workerkit.runtime.call import Call, Interruption
 from workerkit.runtime.executor import Executor
 
@@ -15,26 +15,24 @@ from workerkit.runtime.executor import Executor
 class Pool(ABC):
     """Runs calls in order, `size` at a time, on runners that live as long as it does.
 
-    Its methods belong to the event loop. Runners touch only `_ready`, `_running` and `_ended`.
+    Runners take from `_ready` and add to `_ended`. The public methods belong to the event loop.
     """
 
     def __init__(
-        self, size: int, executor: Executor, conclude: Callable[[list[Call]], None], clock: Clock
+        self, size: int, executor: Executor, conclude: Callable[[list[Call]], None]
     ) -> None:
         self._size = size
         self._executor = executor
         self._conclude = conclude
-        self._clock = clock
         self._ready: deque[Call] = deque()  # any runner may take these at any moment
         self._held_back: deque[Call] = deque()
-        self._running: set[Call] = set()
         self._ended: deque[Call] = deque()  # until the loop concludes them, many at a time
         self._limit: int | None = None
         self._closed = False
         self.outstanding = 0  # ready, running, or waiting to be concluded
         self.emptied = Signal()
-        # With this, a runner starts nothing more until an unusual result has been concluded.
-        # A breaker needs that, or threads could fail a whole buffer before it opened.
+        # With this, a thread starts nothing more until an unusual result has been concluded.
+        # Else threads could fail a whole buffer before a breaker opened. Tasks always do so.
         self.lockstep = False
 
     def open(self) -> None:
@@ -75,7 +73,7 @@ class Pool(ABC):
         return calls
 
     def running(self) -> list[Call]:
-        return sorted(self._running.copy(), key=lambda call: call.started)
+        return sorted(self._executor.running.copy(), key=lambda call: call.started)
 
     async def idle(self) -> None:
         await self.emptied.until(lambda: not self.outstanding)
@@ -93,7 +91,7 @@ class Pool(ABC):
         call.given_up = True
         call.interruption = call.interruption or Interruption.SHUTDOWN
         call.cancel_task()  # its messages go to others now, so even its clean-up has to end
-        self._running.discard(call)
+        self._executor.running.discard(call)
         self.outstanding -= 1
         self.emptied.notify()
 

@@ -27,7 +27,7 @@ class Judged(NamedTuple):
     @property
     def spent_an_attempt(self) -> bool:
         if isinstance(self.verdict, Return):
-            return self.verdict.history.failures > self.message.history.failures
+            return self.verdict.spent_an_attempt
         return self.verdict is not None and self.verdict.death.cause is Cause.EXHAUSTED
 
 

@@ -241,7 +241,7 @@ class QueueWorker:
     def on_settled(self, settlements: Settlements, not_held: Collection[Message]) -> None:
         self.settled += len(settlements) - len(settlements.released)
         self.link.working()
-        done = settlements.of(lambda m: m not in not_held) if not_held else settlements
+        done = settlements.without(not_held)
         self._telemetry.settled(done)
         if self.hooks.wants("on_dead_letter"):
             for burial in done.buried:
@@ -276,7 +276,7 @@ class QueueWorker:
     def on_ledger_error(self, error: BrokerError) -> None:
         if error.kind is not ErrorKind.CONNECTION:
             self.link.report_once(error)
-        if error.kind in (ErrorKind.CONNECTION, ErrorKind.NOT_FOUND):
+        if error.needs_reattaching:
             self._intake.doubt_link()
 
     def on_breaker_change(self) -> None:

@@ -61,13 +61,11 @@ class TaskPool(Pool):
                 self._recruit()
 
     async def _work_through_ready(self, task: "asyncio.Task[None]") -> None:
-        ready, running, ended, now = self._ready, self._running, self._ended, self._clock.now
+        ready, ended = self._ready, self._ended
         slice_end = perf_counter() + _TIME_SLICE
         while ready and not task.cancelling():
             call = ready.popleft()
             call.task = task
-            call.started = now()
-            running.add(call)
             in_context = self._context.copy().run
             work = self._executor.run(call, self._loop).__await__()
             waiting_for = in_context(next, work, _DONE)
@@ -76,9 +74,7 @@ class TaskPool(Pool):
                     self._conclude_ended()
                 await self._see_through(work, in_context, waiting_for)
                 slice_end = perf_counter() + _TIME_SLICE
-            call.ended = now()
             call.task = None
-            running.discard(call)
             ended.append(call)
             # Only an outcome that nobody can be watching for waits for the end of the slice.
             if call.result is not None or call.finished or call.span:

@@ -83,7 +83,7 @@ class ThreadPool(Pool):
         return gate.acquire()
 
     def _work_through_ready(self, gate: threading.Lock) -> None:
-        ready, running, now = self._ready, self._running, self._clock.now
+        ready = self._ready
         while True:
             try:
                 call = ready.popleft()
@@ -92,12 +92,8 @@ class ThreadPool(Pool):
             if ready and not self._waking and (self._parked or self._threads < self._size):
                 with suppress(RuntimeError):  # the system has no more threads: make do
                     self._recruit()
-            call.started = now()
-            running.add(call)
             # `next` runs the coroutine to its end, and with a default swallows the StopIteration.
             self._context.copy().run(next, self._executor.run(call, self._loop).__await__(), None)
-            call.ended = now()
-            running.discard(call)
 
             wait = self.lockstep and call.result is not None
             self._ended.append(call)

@@ -23,7 +23,6 @@ from workerkit.errors import BrokerError, ConfigError, ErrorKind
 from workerkit.message import DeadLetter, Stats
 
 _CONSUMERS = {Role.WORKER: WorkerConsumer, Role.SOLE: SoleConsumer, Role.POLL: PollingConsumer}
-_MAX_KEY_BYTES = 255
 
 
 class RabbitMQBackend(Backend):
@@ -104,16 +103,12 @@ class RabbitMQBackend(Backend):
         return None
 
     def _address(self, queue: str, outgoing: Outgoing) -> Address:
-        if outgoing.exchange is None and outgoing.key is None:
+        if outgoing.exchange is None:
             return declarations.route(queue, outgoing.delay)
-        address = Address(outgoing.exchange or "", queue if outgoing.key is None else outgoing.key)
         if outgoing.delay > 0:
             text = "RabbitMQ can delay a message for a queue, but not for an exchange or key"
-        elif len(address.key.encode(errors="replace")) > _MAX_KEY_BYTES:
-            text = f"a routing key can take {_MAX_KEY_BYTES} bytes at most"
-        else:
-            return address
-        raise BrokerError(text, ErrorKind.UNSUPPORTED, subject=address.exchange)
+            raise BrokerError(text, ErrorKind.UNSUPPORTED, subject=outgoing.exchange)
+        return Address(outgoing.exchange, queue if outgoing.key is None else outgoing.key)
 
     def _feeds(self, queue: str, address: Address) -> bool:
         """Whether the settings have this address lead to the queue."""

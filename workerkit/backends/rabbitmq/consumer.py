@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
+from workerkit.backends.leases import after_lease
 from workerkit.backends.rabbitmq import declarations, outcomes
 from workerkit.backends.rabbitmq.amqp.client import Address
 from workerkit.backends.rabbitmq.amqp.codec import wire
@@ -219,6 +220,10 @@ class WorkerConsumer(Consumer):
         # Only failed returns count now, unless the cluster still has an older node.
         return stored.failed_returns >= allowed or stored.returns >= max(allowed, 10)
 
+    def _alone(self, message: Message) -> bool:
+        """Whether a message that is held came from NAME.alone."""
+        return message.receipt.link is not self._link
+
     def _holding(self, messages: Sequence[Message]) -> list[Message]:
         return [m for m in messages if m.receipt.id in m.receipt.link.held]
 
@@ -226,20 +231,22 @@ class WorkerConsumer(Consumer):
         if settlements.buried and self._traits.ours:
             await self._restore_dead_queue(settlements)
         messages = settlements.messages()
-        missed = self._lost(messages)
-        mixed = len(messages) > len(settlements.accepted)
-        if mixed:
-            for message in self._holding(messages):
-                message.receipt.settling = True
-        accepted = self._unclaimed(settlements.accepted)
-        outcomes.settle(accepted, ACCEPTED, at_once=self._accepts_at_once)
-        if mixed:
-            await self._release(self._unclaimed(settlements.released))
-            await self._send_on(settlements)
+        if len(messages) == len(settlements.accepted):
             missed = self._lost(messages)
-            for message in messages:
-                message.receipt.settling = False
+            self._accept(messages)
+            return missed
+        for message in self._holding(messages):
+            message.receipt.settling = True
+        self._accept(settlements.accepted)
+        await self._release(self._unclaimed(settlements.released))
+        await self._send_on(settlements)
+        missed = self._lost(messages)
+        for message in messages:
+            message.receipt.settling = False
         return missed
+
+    def _accept(self, messages: list[Message]) -> None:
+        outcomes.settle(self._unclaimed(messages), ACCEPTED, at_once=self._accepts_at_once)
 
     async def _restore_dead_queue(self, settlements: Settlements) -> None:
         """Were it deleted, the broker would keep the letters out of sight, and not tell us."""
@@ -269,14 +276,13 @@ class WorkerConsumer(Consumer):
                 self._carry_out(returned.message, self._plan_return(returned), copies)
         for burial in settlements.buried:
             if self._unclaimed([burial.message]):
-                alone = burial.message.receipt.link is not self._link
-                plan = outcomes.plan_burial(burial, self._traits, alone=alone)
+                plan = outcomes.plan_burial(burial, self._traits, alone=self._alone(burial.message))
                 self._carry_out(burial.message, plan, copies)
         await self._move(copies)
 
     def _plan_return(self, verdict: Return) -> wire.DeliveryState | Copy:
         # In NAME.alone, any native return is a death.
-        traits = self._traits if verdict.message.receipt.link is self._link else Traits()
+        traits = Traits() if self._alone(verdict.message) else self._traits
         return outcomes.plan_return(verdict, traits, self._clock.unix_time())
 
     def _carry_out(
@@ -306,8 +312,8 @@ class WorkerConsumer(Consumer):
         by_copy = not self._traits.quorum or self._max_returns == 0
         copies = []
         for message in messages:
-            if by_copy or message.receipt.link is not self._link:
-                message.history = message.history._replace(redelivered=True)
+            if by_copy or self._alone(message):
+                message.history = after_lease(message.history, None, alone=False)
                 copies.append(outcomes.unchanged(message))
         with suppress(BrokerError):  # a count that is one too high beats keeping the message
             await self._move(copies)

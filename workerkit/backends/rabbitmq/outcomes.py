@@ -55,7 +55,7 @@ def plan_return(verdict: Return, traits: Traits, now: float) -> wire.DeliverySta
     modern = traits.quorum and traits.version >= NATIVE_DELAYS
     if (modern or (traits.ours and delay <= 0)) and not stored.needs_copy(annotations):
         # From 4.3 only failed returns count toward a delivery limit, so others' queues get none.
-        failed = traits.ours and history.failures > message.history.failures
+        failed = traits.ours and verdict.spent_an_attempt
         native: Record = {**news, "counted": stored.failed_returns + failed}
         if delay > 0:
             native["due"] = now + delay

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from workerkit.backends.leases import after_lease
 from workerkit.backends.rabbitmq import outcomes
 from workerkit.backends.rabbitmq.amqp.receiver import Receiver
 from workerkit.backends.rabbitmq.consumer import WorkerConsumer
+from workerkit.backends.seam import Role
 from workerkit.clock import Signal
 from workerkit.errors import BrokerError
 from workerkit.message import Message
@@ -93,8 +95,7 @@ class PollingConsumer(WorkerConsumer):
         self._next_check = min(self._deadlines.values(), default=math.inf)
         returns = []
         for message in self._unclaimed(over):
-            abandoned = message.history.abandoned + 1
-            history = message.history._replace(abandoned=abandoned, redelivered=True)
+            history = after_lease(message.history, Role.POLL, alone=False)
             returns.append(Return(message, history, message.receipt.stored.annotations, 0.0))
         try:
             with suppress(BrokerError):

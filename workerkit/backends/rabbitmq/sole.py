@@ -86,7 +86,7 @@ class SoleConsumer(WorkerConsumer):
         return self._traits.quorum and Stored(self._queue, sections.read_head(payload)).returns > 0
 
     async def _release(self, messages: list[Message]) -> None:
-        await super()._release([m for m in messages if m.receipt.link is not self._link])
+        await super()._release(list(filter(self._alone, messages)))
         if self._link and (ids := [m.receipt.id for m in self._holding(messages)]):
             self._link.held.difference_update(ids)
             self._parked += ids

@@ -5,9 +5,9 @@ from contextlib import asynccontextmanager
 from functools import lru_cache
 
 from workerkit.backends.redis.consumer import RedisConsumer
-from workerkit.backends.redis.entries import Reader, dump_history, labels
+from workerkit.backends.redis.entries import Reader, dump_history
 from workerkit.backends.redis.nodes import Nodes, checked
-from workerkit.backends.redis.store import Store, key_prefix, milliseconds
+from workerkit.backends.redis.store import Store, key_prefix
 from workerkit.backends.seam import Backend, Consumer, Outgoing, Role, Sweep
 from workerkit.clock import Clock
 from workerkit.config import Settings
@@ -42,9 +42,7 @@ class RedisBackend(Backend):
         checked(await connection.ask(("HELLO", 2)), connection)  # unlike PING, open to every user
 
     async def send(self, queue: str, outgoing: Outgoing) -> None:
-        store = self._store(queue)
-        head = milliseconds(outgoing.delay), store.settings.body_field
-        await store.send((*head, *labels(outgoing), *outgoing.bodies), outgoing)
+        await self._store(queue).send(outgoing)
 
     def consumer(self, queue: str, role: Role) -> Consumer:
         return RedisConsumer(self._store(queue), role)

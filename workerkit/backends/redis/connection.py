@@ -9,6 +9,7 @@ import asyncio
 import math
 import ssl
 from collections import deque
+from collections.abc import Callable
 from typing import Any, Self
 
 import hiredis
@@ -21,6 +22,8 @@ from workerkit.backends.redis.url import Address, Login
 from workerkit.errors import BrokerError
 
 Command = tuple[Any, ...]
+# redis-py's packer ends in this call, after two passes in Python over every argument.
+pack: Callable[[Command], bytes] = hiredis.pack_command
 
 # Silence is counted in ticks, not by the clock, so a blocked event loop is not taken for it.
 _TICK = 2.5
@@ -76,14 +79,13 @@ class Connection(asyncio.Protocol):
             await driver.disconnect(nowait=True)
             raise
 
-    def ask(self, command: Command) -> "asyncio.Future[Any]":
+    def ask(self, command: Command | bytes) -> "asyncio.Future[Any]":
         """The reply to come. It may be an exception: Redis's refusal, or the link's failure."""
         reply = self._loop.create_future()
         if self.failure:
             reply.set_result(self.failure)
             return reply
-        # redis-py's packer ends in this call, after two passes in Python over every argument.
-        self._unwritten.append(hiredis.pack_command(command))
+        self._unwritten.append(command if isinstance(command, bytes) else pack(command))
         if not self._replies:
             self._flush()
         elif len(self._unwritten) == 1:

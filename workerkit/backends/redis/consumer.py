@@ -11,7 +11,7 @@ import anyio
 import anyio.lowlevel
 
 from workerkit.backends.redis.connection import Command, Connection
-from workerkit.backends.redis.entries import Reader, Receipt, dump_history
+from workerkit.backends.redis.entries import Reader, Receipt, dump_history, is_copy
 from workerkit.backends.redis.nodes import checked
 from workerkit.backends.redis.store import Store, milliseconds
 from workerkit.backends.seam import Consumer, Role
@@ -105,7 +105,7 @@ class RedisConsumer(Consumer):
         """As the scripts know them. An entry's is void once its era is over."""
         era = self._era
         return [
-            receipt[0] if (receipt := message.receipt)[2] == era or len(receipt) == 4 else _VOID
+            receipt[0] if (receipt := message.receipt)[2] == era or is_copy(receipt) else _VOID
             for message in messages
         ]
 
@@ -189,17 +189,12 @@ class RedisConsumer(Consumer):
 
 
 def _move(action: str, message: Message, first: str, second: str | int) -> Command:
-    fields = () if len(message.receipt) == 4 else message.receipt[1]  # a copy is stored
+    fields = () if is_copy(message.receipt) else message.receipt[1]  # it has its fields
     return action, first, second, len(fields), *fields
 
 
 def _halves(settlements: Settlements) -> list[Settlements]:
     """Empty if there is only one message."""
-    everyone = list(dict.fromkeys(map(id, settlements.messages())))
+    everyone = list(dict.fromkeys(settlements.messages()))
     first = set(everyone[: len(everyone) // 2])
-    if not first:
-        return []
-    return [
-        settlements.of(lambda message: id(message) in first),
-        settlements.of(lambda message: id(message) not in first),
-    ]
+    return [settlements.of(first.__contains__), settlements.without(first)] if first else []

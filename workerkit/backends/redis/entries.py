@@ -4,22 +4,35 @@ import json
 from functools import lru_cache
 from typing import Any
 
-from workerkit.backends.seam import Outgoing
+from workerkit.backends.leases import after_lease
+from workerkit.backends.seam import Outgoing, Role
 from workerkit.backends.stored import dump_properties, load_annotations, load_death, load_envelope
-from workerkit.message import DeadLetter, Envelope, History, Message
+from workerkit.message import FRESH, JSON, DeadLetter, Envelope, History, Message
 
 # Our entries have the body, then this field: the format, the properties and the id, a line each.
 # Counts and annotations are never in an entry, so a producer that imitates it gains nothing.
-_LABEL = b"x-workerkit"
-_FORMAT = "1"
+LABEL = b"x-workerkit"
+FORMAT = "1"
+_LABEL_START = f"{FORMAT}\n".encode()
 _HEADER_TYPES = (str, bytes, int, float, type(None))
+# See `state_after` in lua/group.lua: who lost the lease, and whether the message ran alone.
+_ENDINGS = {
+    ord("r"): (None, False),
+    ord("p"): (Role.POLL, False),
+    ord("w"): (Role.WORKER, False),
+    ord("a"): (Role.WORKER, True),
+}
 
 # [ID, fields, the consumer's era] for an entry, or for a copy [its receipt, fields, ID, state].
 Receipt = list[Any]
 
 
+def is_copy(receipt: Receipt) -> bool:
+    return len(receipt) == 4
+
+
 def labels(outgoing: Outgoing) -> list[str]:
-    start = f"{_FORMAT}\n{dump_properties(outgoing)}\n"
+    start = f"{FORMAT}\n{dump_properties(outgoing)}\n"
     return [start + id for id in outgoing.ids]
 
 
@@ -30,10 +43,19 @@ def dump_history(history: History) -> str:
 
 @lru_cache(maxsize=256)
 def _load_history(stored: bytes) -> History:
-    failures, requeues, lost, deaths, abandoned, redelivered, redriven = map(
-        int, stored.split(b",")
-    )
-    return History(failures, requeues, lost, deaths, abandoned, bool(redelivered), bool(redriven))
+    """A letter for each lease that has ended unsettled, then the counts from before, if any."""
+    counts = stored.lstrip(bytes(_ENDINGS))
+    history = FRESH
+    if counts:
+        failures, requeues, lost, deaths, abandoned, redelivered, redriven = map(
+            int, counts.split(b",")
+        )
+        history = History(
+            failures, requeues, lost, deaths, abandoned, bool(redelivered), bool(redriven)
+        )
+    for ending in stored.removesuffix(counts):
+        history = after_lease(history, *_ENDINGS[ending])
+    return history
 
 
 class Reader:
@@ -93,14 +115,14 @@ class Reader:
         return Envelope(
             id.decode(),
             headers if has_body else {},
-            content_type=None if has_body else "application/json",
+            content_type=None if has_body else JSON,
             annotations=load_annotations(annotations),
             sent_at=sent_at,
         )
 
 
 def _is_labelled(fields: list[bytes]) -> bool:
-    return len(fields) == 4 and fields[2] == _LABEL and fields[3].startswith(b"1\n")
+    return len(fields) == 4 and fields[2] == LABEL and fields[3].startswith(_LABEL_START)
 
 
 def _read_label(label: bytes, annotations: bytes, sent_at: float) -> Envelope | None:

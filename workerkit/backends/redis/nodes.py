@@ -26,7 +26,7 @@ def checked(reply: Any, connection: Connection, subject: str | None = None) -> A
     if not isinstance(reply, (RedisError, BrokerError)):
         return reply
     if isinstance(reply, BrokerError):
-        raise BrokerError(str(reply), reply.kind, code=reply.code, subject=subject)
+        raise reply.again(subject)
     error = failure(reply, connection.address, subject)
     if error.code in ("READONLY", "MASTERDOWN", "LOADING", "CLUSTERDOWN", "NOAUTH"):
         connection.close(error)  # so that the next call looks for the primary again
@@ -58,7 +58,7 @@ class Nodes:
         opened: Connection | BrokerError = await asyncio.shield(self._opening[key])
         if isinstance(opened, BrokerError):
             self.forget(slot)
-            raise BrokerError(str(opened), opened.kind, code=opened.code)
+            raise opened.again()
         return opened
 
     def moved(self, slot: int, reply: MovedError, source: Address) -> None:

@@ -6,12 +6,14 @@ import math
 import re
 from functools import cache
 from importlib.resources import files
+from itertools import zip_longest
 from typing import Any
 
 from redis.crc import key_slot
 from redis.exceptions import AskError, MovedError, NoScriptError, RedisError, TryAgainError
 
-from workerkit.backends.redis.connection import Command, Connection
+from workerkit.backends.redis.connection import Command, Connection, pack
+from workerkit.backends.redis.entries import FORMAT, LABEL, labels
 from workerkit.backends.redis.nodes import Nodes, checked
 from workerkit.backends.seam import Outgoing
 from workerkit.config.models import QueueSettings, Replicas
@@ -24,6 +26,7 @@ _HELPER_NAME = re.compile(rf"(.+?):({'|'.join(_QUEUE_KEYS)}|[^:]+:({'|'.join(_GR
 _HASH_TAG = re.compile(r"[^{]*\{([^}]+)\}")
 _FENCED = dict.fromkeys(("settle", "renew", "mark_alone"), ("queue", "group", "fence"))
 _PREAMBLES = {"send": ("queue",), **_FENCED}
+_SENT_AT_ONCE = 1000  # a script holds up every other client
 _REDIRECTS = 200
 _MIGRATION_PAUSE = 0.05
 _CENTURY = 100 * 365 * 86400
@@ -53,8 +56,26 @@ def _script(name: str) -> tuple[str, str]:
     """The whole source and its SHA-1."""
     parts = *_PREAMBLES.get(name, ("queue", "group")), name
     folder = files(__package__) / "lua"
-    source = "\n".join((folder / f"{part}.lua").read_text("utf-8") for part in parts)
+    source = f"local FORMAT, LABEL = '{FORMAT}', '{LABEL.decode()}'\n"
+    source += "\n".join((folder / f"{part}.lua").read_text("utf-8") for part in parts)
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+
+
+class _Call:
+    """A script and its arguments."""
+
+    def __init__(self, script: str, arguments: Command) -> None:
+        self.script = script
+        self._arguments = arguments
+        self._packed = b""
+
+    def pack(self) -> bytes:
+        """For a server that knows the script."""
+        self._packed = self._packed or pack(("EVALSHA", _script(self.script)[1], *self._arguments))
+        return self._packed
+
+    def with_source(self) -> Command:
+        return "EVAL", _script(self.script)[0], *self._arguments
 
 
 class Store:
@@ -88,15 +109,26 @@ class Store:
         """See lua/group.lua."""
         return f"workerkit:{role}:{owner}:{milliseconds(lease)}:{era}"
 
-    async def send(self, arguments: Command, outgoing: Outgoing) -> None:
-        await self._run("send", self._send_keys + arguments, self.settings.replicas, outgoing)
+    async def send(self, outgoing: Outgoing) -> None:
+        """One call at a time, to keep the order. Each is packed while Redis runs the one before."""
+        head = *self._send_keys, milliseconds(outgoing.delay), self.settings.body_field
+        ids, bodies, count = labels(outgoing), outgoing.bodies, len(outgoing.bodies)
+        pieces = [slice(at, at + _SENT_AT_ONCE) for at in range(0, count, _SENT_AT_ONCE)]
+        calls = [_Call("send", (*head, *ids[piece], *bodies[piece])) for piece in pieces]
+        for piece, call, following in zip_longest(pieces, calls, calls[1:]):
+            if following:
+                asyncio.get_running_loop().call_soon(following.pack)
+            await self._run(call, self.settings.replicas, outgoing)
+            if following:
+                outgoing.confirmed.update(range(count)[piece])
+                outgoing.maybe_sent = False
 
     async def run(
         self, script: str, consumer: str | None, *arguments: Any, replicate: bool = False
     ) -> Any:
         consumer = consumer or self.consumer_name("operator", "0", self.visibility)
-        command = (*self._all_keys, self.group, consumer, *arguments)
-        return await self._run(script, command, self.settings.replicas if replicate else None)
+        call = _Call(script, (*self._all_keys, self.group, consumer, *arguments))
+        return await self._run(call, self.settings.replicas if replicate else None)
 
     async def ask(self, *command: Any) -> Any:
         """Run a plain command on the queue's node, following no redirection."""
@@ -104,29 +136,24 @@ class Store:
         return checked(await connection.ask(command), connection, self.queue)
 
     async def _run(
-        self,
-        script: str,
-        arguments: Command,
-        replicas: Replicas | None,
-        outgoing: Outgoing | None = None,
+        self, call: _Call, replicas: Replicas | None, outgoing: Outgoing | None = None
     ) -> Any:
-        source, sha = _script(script)
         for _ in range(_REDIRECTS):
             # WAIT blocks its connection, so the calls that need it have a lane to themselves.
             block = replicas.timeout if replicas else 0.0
             connection = await self.nodes.lane(self.slot, replicas, block)
-            head = ("EVALSHA", sha) if script in connection.scripts else ("EVAL", source)
-            connection.scripts.add(script)
+            command = call.pack() if call.script in connection.scripts else call.with_source()
+            connection.scripts.add(call.script)
             if outgoing:
                 outgoing.maybe_sent = True
-            answer = connection.ask(head + arguments)
+            answer = connection.ask(command)
             position = connection.sent
             reply = await answer
             if not isinstance(reply, RedisError):
                 break
             if outgoing:
                 outgoing.maybe_sent = False
-            if not await self._prepare_to_repeat(reply, connection, script):
+            if not await self._prepare_to_repeat(reply, connection, call.script):
                 break
         result = checked(reply, connection, self.queue)
         if replicas:

@@ -75,12 +75,8 @@ class SQLiteConsumer(Consumer):
 
     async def settle(self, settlements: Settlements) -> list[Message]:
         # The thread may still be reading the lists after a cancelled caller has moved on.
-        copy = Settlements(
-            list(settlements.accepted),
-            list(settlements.returned),
-            list(settlements.buried),
-            list(settlements.released),
-        )
+        copy = Settlements()
+        copy.extend(settlements)
         return await self._database.write(self._queue, lambda t: t.settle(self._holder, copy))
 
     async def renew(self, messages: Sequence[Message], lease: float) -> list[Message]:

@@ -166,7 +166,7 @@ class File:
     def translate(self, error: Exception) -> BrokerError:
         """A new error each time, since each caller adds its own traceback."""
         if isinstance(error, BrokerError):
-            return BrokerError(str(error), error.kind, code=error.code, subject=error.subject)
+            return error.again()
         problem, kind = str(error), _KINDS.get(_code(error), ErrorKind.REFUSED)
         if _code(error) == sqlite3.SQLITE_CANTOPEN:
             if not os.path.isdir(os.path.dirname(self.path)):

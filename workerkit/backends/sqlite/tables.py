@@ -17,6 +17,7 @@ from workerkit.backends.seam import Outgoing, Role
 from workerkit.backends.stored import (
     dump_annotations,
     dump_death,
+    dump_json,
     dump_properties,
     load_death,
     load_envelope,
@@ -32,12 +33,10 @@ _PROMOTED_AT_ONCE = 1000
 _LISTED = "(SELECT value FROM json_each(?))"
 _ENTRY = "queue, position, message, size, history, annotations"
 
-_dump = json.JSONEncoder(separators=(",", ":")).encode
-
 
 @lru_cache(1024)
 def _dump_history(history: History) -> str:
-    return "" if history == FRESH else _dump(history)
+    return "" if history == FRESH else dump_json(history)
 
 
 @lru_cache(1024)
@@ -95,7 +94,7 @@ def due_times(
             (SELECT min(due) FROM delayed WHERE queue = name),
             (SELECT min(expires) FROM leases WHERE queue = name)
         )) FROM watches""",
-        (_dump(watches),),
+        (dump_json(watches),),
     ).fetchone()
     return [
         min((time for time in times if time is not None), default=inf) if rival is None else rival
@@ -224,7 +223,10 @@ class Tables:
             charged = after_lease(_load_history(history), role and Role(role), alone)
             rows.append((self._queue, position, key, size, _dump_history(charged), annotations))
         self._insert("ready", rows, 6)
-        self._run(f"DELETE FROM leases WHERE lease IN {_LISTED}", _dump([row[1] for row in over]))
+        self._end_leases(dump_json([row[1] for row in over]))
+
+    def _end_leases(self, leases: str) -> None:
+        self._run(f"DELETE FROM leases WHERE lease IN {_LISTED}", leases)
 
     def _pages(
         self, keys: list[int], sizes: list[int], annotations: list[str]
@@ -234,7 +236,7 @@ class Tables:
         start = 0
         while start < len(sizes):
             end = start + fitting(sizes[start:], _PAGE_BYTES)
-            listed = _dump(keys[start:end])
+            listed = dump_json(keys[start:end])
             joined, *columns = self._run(
                 f"""SELECT CAST(group_concat(body, '') AS BLOB), json_group_array(messages.id),
                     json_group_array(properties), json_group_array(sent_ms) {source}""",
@@ -252,19 +254,19 @@ class Tables:
         """Undo a `take` whose messages no one has seen."""
         held, _ = self._still_held(holder, messages)
         self._run(f"INSERT INTO ready SELECT {_ENTRY} FROM leases WHERE lease IN {_LISTED}", held)
-        self._run(f"DELETE FROM leases WHERE lease IN {_LISTED}", held)
+        self._end_leases(held)
 
     def _still_held(self, holder: Holder, messages: Sequence[Message]) -> tuple[str, list[Message]]:
         """The leases that are still this holder's, as JSON, and the messages of the others."""
         leases = [message.receipt[0] for message in messages]
-        listed = _dump(leases)
+        listed = dump_json(leases)
         [indexes] = self._lists(
             """SELECT json_group_array(key) FROM json_each(?) WHERE NOT EXISTS (
                 SELECT 1 FROM leases WHERE lease = value AND holder = ? AND expires > ?)""",
             *(listed, holder.id, self._now if holder.role is Role.POLL else 0),
         )
         if indexes:
-            listed = _dump(list(set(leases) - {leases[index] for index in indexes}))
+            listed = dump_json(list(set(leases) - {leases[index] for index in indexes}))
         return listed, [messages[index] for index in indexes]
 
     def settle(self, holder: Holder, settlements: Settlements) -> list[Message]:
@@ -280,7 +282,7 @@ class Tables:
             if not verdicts:
                 return []
             by_message = {verdict.message: verdict for verdict in verdicts}
-            self._run(f"DELETE FROM leases WHERE lease IN {_LISTED}", held(list(by_message)))
+            self._end_leases(held(list(by_message)))
             gone = set(lost)
             return [verdict for message, verdict in by_message.items() if message not in gone]
 
@@ -291,7 +293,7 @@ class Tables:
                     SELECT message FROM json_each(?) CROSS JOIN leases ON lease = value)""",
                 leases,
             )
-            self._run(f"DELETE FROM leases WHERE lease IN {_LISTED}", leases)
+            self._end_leases(leases)
         now, later = [], []
         for message, history, annotations, delay in removed(settlements.returned):
             entry = *_key_and_size(message), _dump_history(history), dump_annotations(annotations)
@@ -386,7 +388,7 @@ class Tables:
 
     def remove_letters(self, numbers: list[int], *, redrive: bool) -> list[int]:
         """Returns the numbers that no other sweep has taken first."""
-        listed = _dump(numbers)
+        listed = dump_json(numbers)
         chosen = f"FROM dead WHERE number IN {_LISTED}"
         found, entries = self._lists(
             f"""SELECT json_group_array(number),

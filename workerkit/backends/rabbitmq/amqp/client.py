@@ -81,11 +81,11 @@ class Client:
                     return connection
             # Those who queued behind a failed attempt share it, and do not each wait as long again.
             if self._last_failure and self._last_failure[0] > asked_at:
-                raise failures.again(self._last_failure[1])
+                raise self._last_failure[1].again()
             try:
                 connection = await self._connect()
             except BrokerError as error:
-                self._last_failure = time.monotonic(), failures.again(error)
+                self._last_failure = time.monotonic(), error.again()
                 raise
             self._connections.append(connection)
             self._connects += 1

@@ -11,7 +11,7 @@ from typing import Any, cast
 import anyio
 
 from workerkit.backends.rabbitmq.amqp.codec import ProtocolError, wire
-from workerkit.backends.rabbitmq.amqp.failures import again, quoted, refusal
+from workerkit.backends.rabbitmq.amqp.failures import quoted, refusal
 from workerkit.backends.rabbitmq.amqp.nodes import Node
 from workerkit.backends.rabbitmq.amqp.session import FRAME_SIZE, Session
 from workerkit.clock import Signal
@@ -62,7 +62,7 @@ class Connection(asyncio.Protocol):
             if not self.version:
                 self._lose("the attempt was given up")
         if self.error:
-            raise again(self.error)
+            raise self.error.again()
 
     async def close(self) -> None:
         """Waits briefly for the broker's answer, which shows that it has read all that we sent."""
@@ -211,7 +211,8 @@ class Connection(asyncio.Protocol):
             who = "the client certificate" if self.node.user is None else "the user or password"
             if outcome.code == _SASL_REFUSED:
                 self._lose(f"it refused {who}", ErrorKind.CREDENTIALS)
-            self._lose(f"it could not check {who}")
+            else:
+                self._lose(f"it could not check {who}")
             return
         self._logged_in_at = self._loop.time()
         self._expected_header = wire.AMQP_PROTOCOL_HEADER

@@ -46,11 +46,6 @@ def silence(subject: str) -> BrokerError:
     return BrokerError(text, ErrorKind.CONNECTION, subject=subject)
 
 
-def again(error: BrokerError) -> BrokerError:
-    """A copy to raise, since one failure reaches many callers."""
-    return BrokerError(str(error), error.kind, code=error.code, subject=error.subject)
-
-
 async def in_time(changed: Signal, condition: Callable[[], object]) -> bool:
     """Wait for the condition, for as long as something changes every `PATIENCE` seconds."""
     while not condition():

@@ -36,7 +36,7 @@ class Link:
 
     def check(self) -> None:
         if self.error:
-            raise failures.again(self.error)
+            raise self.error.again()
 
     async def answer(self, condition: Callable[[], object]) -> None:
         """Wait for what the broker owes us. If it does not come, the session is given up."""
@@ -162,7 +162,7 @@ class Sender(Link):
         finally:
             self.open.discard(batch)
         if batch.error and len(batch.confirmed) < len(batch.payloads):
-            raise failures.again(batch.error)
+            raise batch.error.again()
 
     def _check_size(self, size: int) -> None:
         if self.max_message_size and size > self.max_message_size:
@@ -175,12 +175,16 @@ class Sender(Link):
 
     def fail(self, error: BrokerError) -> None:
         super().fail(error)
+        self._stop_all(error)
+        if not self.session.error:
+            for batch in self.open:
+                self.session.forget(batch)
+
+    def _stop_all(self, error: BrokerError) -> None:
         self.batches.clear()
         for batch in self.open:
             batch.error = batch.error or error
             batch.changed.notify()
-            if not self.session.error:
-                self.session.forget(batch)
 
     def on_attach(self, frame: wire.Attach) -> None:
         self.max_message_size = frame.max_message_size
@@ -191,7 +195,4 @@ class Sender(Link):
         self.credit = (frame.link_credit or 0) - in_flight
 
     def on_alarm(self) -> None:
-        for batch in self.open:
-            batch.error = batch.error or failures.alarm(self.subject)
-            batch.changed.notify()
-        self.batches.clear()
+        self._stop_all(failures.alarm(self.subject))

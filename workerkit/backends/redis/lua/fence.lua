@@ -11,17 +11,18 @@ end
 -- mostly come in order, so the first few looks at the pending list take in `ahead` more.
 local function entry_fence()
   local good, long_looks = {}, 3
-  local function note(rows, its_lease)
-    for _, row in ipairs(rows) do good[row[1]] = role ~= 'poll' or row[3] <= its_lease end
+  local function note(rows, consumer)
+    local overdue = overdue_after(consumer)
+    for _, row in ipairs(rows) do good[row[1]] = role ~= 'poll' or row[3] < overdue end
   end
   return function(id, ahead)
     if good[id] == nil and long_looks > 0 then
       long_looks = long_looks - 1
-      note(pending(id, '+', ahead + 1, name), lease)
+      note(pending(id, '+', ahead + 1, name), name)
     end
     if good[id] == nil then -- it may have been leased or renewed for another length of time
       local row = pending(id, id, 1)[1]
-      if row and is_mine(row[2]) then note({ row }, (select(3, parse(row[2])))) end
+      if row and is_mine(row[2]) then note({ row }, row[2]) end
     end
     return good[id]
   end

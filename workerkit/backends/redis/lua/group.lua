@@ -12,13 +12,17 @@
 -- its receipt is good only for the owner that it is pending for, and only in that era: see take.lua.
 
 local group, name = ARGV[1], ARGV[2]
-local FRESH = '0,0,0,0,0,0,0'
 
 local function parse(consumer)
   local role, owner, lease, era = consumer:match('^workerkit:(%a+):(%x+):(%d+):(%d+)')
   return role, owner, tonumber(lease), tonumber(era)
 end
 local role, owner, lease, era = parse(name)
+
+-- How long an entry is idle when its lease is over. Another program's leases are as long as ours.
+local function overdue_after(consumer)
+  return (select(3, parse(consumer)) or lease) + 1
+end
 
 local function is_mine(consumer)
   local _, its_owner, _, its_era = parse(consumer)
@@ -141,16 +145,12 @@ local function end_lease(key)
 end
 
 -- The state of a message that comes back unsettled. `loser` is the role that lost it, if any did.
+-- It gains a letter that says how the lease ended, which entries.py turns into counts.
 local function state_after(key, loser)
-  local state = is_copy(key) and call('HGET', states, key) or FRESH .. ' '
-  local counts, lost, deaths, abandoned, rest = state:match('^(%d+,%d+),(%d+),(%d+),(%d+),%d(.*)')
-  local was_alone = call('SREM', alone, key)
-  if loser == 'poll' then
-    abandoned = abandoned + 1
-  elseif loser then
-    lost, deaths = lost + 1, deaths + was_alone
-  end
-  return table.concat({ counts, lost, deaths, abandoned, '1' .. rest }, ',')
+  local state = is_copy(key) and call('HGET', states, key) or ''
+  local was_alone = call('SREM', alone, key) == 1
+  local ending = not loser and 'r' or loser == 'poll' and 'p' or was_alone and 'a' or 'w'
+  return ending .. state:gsub('^r', '') -- a release counts for nothing, so they do not pile up
 end
 
 -- These two put a lost message at the head of the queue.

@@ -1,4 +1,5 @@
--- Every script begins with this file. All keys are in the stream's Cluster slot.
+-- Every script begins with this file, after FORMAT and LABEL from entries.py. All keys are in the
+-- stream's Cluster slot.
 --
 -- For all groups:
 local stream = KEYS[1]   -- QUEUE                  stream  each published message, once
@@ -9,7 +10,7 @@ local bell = KEYS[5]     -- {QUEUE}:bell           stream  one entry; a new one 
 -- For one group, and not passed to send.lua:
 local control = KEYS[6]  -- {QUEUE}:GROUP:control  hash    check_at, sole, sole_until, term
 local entries = KEYS[7]  -- {QUEUE}:GROUP:entries  hash    copy -> MessagePack of {ID, fields}
-local states = KEYS[8]   -- {QUEUE}:GROUP:states   hash    copy -> "HISTORY ANNOTATIONS"
+local states = KEYS[8]   -- {QUEUE}:GROUP:states   hash    copy -> ENDINGS, "HISTORY ANNOTATIONS"
 local due = KEYS[9]      -- {QUEUE}:GROUP:due      zset    copy that waits -> when it is ready
 local leases = KEYS[10]  -- {QUEUE}:GROUP:leases   zset    copy that is held -> end of its lease
 local holders = KEYS[11] -- {QUEUE}:GROUP:holders  hash    copy that is held -> its lease's token
@@ -24,8 +25,6 @@ local dead = KEYS[13]    -- {QUEUE}:GROUP:dead     stream  entry, annotations, d
 -- writes a message to its new place before it removes it from the old.
 
 local call = redis.call
-local FORMAT = '1'
-local LABEL = 'x-workerkit'
 local LARGE = 65536
 
 local format, made, last = unpack(call('HMGET', meta, 'format', 'made', 'last'))

@@ -27,9 +27,8 @@ local found = find_group()
 local overdue = call('ZCOUNT', leases, '-inf', now)
 local leased = call('ZCARD', leases) + (found and found.pending or 0)
 for _, consumer in ipairs(found and check_at <= now and consumers() or {}) do
-  local its_lease = select(3, parse(consumer.name)) or lease
-  overdue = overdue + #call('XPENDING', stream, group, 'IDLE', its_lease + 1, '-', '+',
-    consumer.pending + 1, consumer.name)
+  overdue = overdue + #call('XPENDING', stream, group, 'IDLE', overdue_after(consumer.name),
+    '-', '+', consumer.pending + 1, consumer.name)
 end
 local waiting = call('ZCARD', due) + call('ZCARD', delayed)
 local ripe = call('ZCOUNT', due, '-inf', now) + call('ZCOUNT', delayed, '-inf', now)

@@ -38,10 +38,9 @@ end
 local function reclaim_overdue_entries()
   local next_check, wanted, room = now + HORIZON, count, bytes
   for _, consumer in ipairs(consumers()) do
-    local its_role, _, its_lease = parse(consumer.name)
-    its_lease = its_lease or lease
-    for row in idle_entries(consumer.name, math.max(0, its_lease - HORIZON)) do
-      local id, left = row[1], its_lease + 1 - row[3]
+    local its_role, overdue = parse(consumer.name), overdue_after(consumer.name)
+    for row in idle_entries(consumer.name, math.max(0, overdue - HORIZON)) do
+      local id, left = row[1], overdue - row[3]
       if left > 0 then
         next_check = math.min(next_check, now + left)
       elseif wanted == 0 or room <= 0 then
@@ -49,7 +48,7 @@ local function reclaim_overdue_entries()
       else
         local entry = call('XRANGE', stream, id, id)[1]
         -- An entry that someone deleted cannot be renewed, and its holder has the only copy.
-        if entry or consumer.idle > its_lease then
+        if entry or consumer.idle >= overdue then
           reclaim_entry(id, entry, its_role or 'worker')
         end
         if entry then wanted, room = wanted - 1, room - size_of(entry[2]) end
@@ -76,7 +75,7 @@ local function lease_copies()
         local entry = cmsgpack.unpack(packed[i])
         gather(additions, 'HSET', holders, copy, token)
         gather(additions, 'ZADD', leases, ending, copy)
-        copies[#copies + 1] = { copy, entry[2], entry[1], its_states[i] or FRESH .. ' ' }
+        copies[#copies + 1] = { copy, entry[2], entry[1], its_states[i] or '' }
         count, bytes = count - 1, bytes - size_of(entry[2])
       end
       passed = passed + 1
