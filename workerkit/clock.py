@@ -30,7 +30,7 @@ class Signal:
 
     def __init__(self) -> None:
         # Bare futures: every message's way leads through several signals, and an event costs more.
-        self._waiters: list[asyncio.Future[bool]] = []
+        self._waiters: dict[asyncio.Future[bool], None] = {}
 
     def notify(self) -> None:
         if self._waiters:
@@ -42,15 +42,14 @@ class Signal:
         """False if the timeout, which is in real time, came first."""
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[bool] = loop.create_future()
-        self._waiters.append(waiter)
+        self._waiters[waiter] = None
         timer = None if timeout is None else loop.call_later(timeout, _wake, waiter, False)
         try:
             return await waiter
         finally:
             if timer is not None:
                 timer.cancel()
-            if waiter in self._waiters:
-                self._waiters.remove(waiter)
+            self._waiters.pop(waiter, None)
 
     async def until(self, condition: Callable[[], object]) -> None:
         while not condition():

@@ -121,3 +121,21 @@ async def test_a_result_that_cannot_be_read_is_a_failure(local_app, queue, resul
         await local_app.publish(queue, 1)
         [letter] = await dead_letters(local_app, queue, 1)
     assert reason in letter.reason
+
+
+async def test_a_result_that_raises_when_looked_at_fails_only_its_item(local_app, queue):
+    class Unbound:
+        def __getattribute__(self, name):
+            raise RuntimeError("not bound")
+
+    @local_app.batch_handler(queue, size=5)
+    async def handle(numbers: list[int]):
+        return [Unbound() if number in BAD else None for number in numbers]
+
+    async with running(local_app):
+        await local_app.publish_many(queue, range(100))
+        letters = await dead_letters(local_app, queue, 3)
+        await settled(local_app, queue)
+    assert {(int(each.body), each.error_type) for each in letters} == {
+        (number, "RuntimeError") for number in BAD
+    }

@@ -9,7 +9,8 @@ import pytest
 from pydantic import BaseModel
 
 from tests.support import assert_empty, dead_letters, eventually, running, settled
-from workerkit import Accept, Discard, Message, Requeue, Retry
+from workerkit import Accept, Discard, Message, Requeue, Retry, WorkerkitError
+from workerkit.runtime import dispatch
 
 
 class Order(BaseModel):
@@ -214,3 +215,30 @@ async def test_what_the_producer_set_survives_retry_dead_letter_and_redrive(app,
             k: (v, type(v)) for k, v in headers.items()
         }
     assert [message.attempt for message in seen] == [1, 2, 1]
+
+
+async def test_a_log_filter_that_raises_changes_no_outcome(local_app, queue, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("workerkit"), "filters", [lambda record: 1 / 0])
+    seen, _ = await deliveries(local_app, queue, [raising(ValueError()), None])
+    assert [message.attempt for message in seen] == [1, 2]
+
+
+@pytest.mark.parametrize("plain", [False, True])
+async def test_a_verdict_that_cannot_be_reached_ends_the_run(local_app, queue, monkeypatch, plain):
+    monkeypatch.setattr(dispatch, "judge", lambda *arguments, **options: 1 / 0)
+    handled = []
+
+    def handle(number: int):
+        handled.append(number)
+        return Discard() if number == 5 else None
+
+    async def handle_async(number: int):
+        return handle(number)
+
+    local_app.handler(queue)(handle if plain else handle_async)
+    async with local_app:
+        await local_app.publish_many(queue, range(10))
+        with pytest.raises(WorkerkitError, match="could not be settled: ZeroDivisionError"):
+            await local_app.run()
+        left = await local_app.queue(queue).poll(10)
+    assert {int(message.body) for message in left} == {5} | set(range(10)) - set(handled)

@@ -157,3 +157,19 @@ async def test_with_no_sdk_no_header_is_added(memory_url, queue):
     async with App(url=memory_url) as app:
         await app.publish(queue, 1)
         assert (await take(app, queue, 1))[0].headers == {}
+
+
+def test_a_provider_that_the_environment_names_after_import_is_used(tmp_path):
+    program = """
+import asyncio, os, workerkit
+os.environ["OTEL_PYTHON_TRACER_PROVIDER"] = "sdk_tracer_provider"
+
+async def main():
+    async with workerkit.App(url="memory://") as app:
+        await app.publish("q", 1)
+        [message] = await app.queue("q").poll()
+        print(*message.headers)
+
+asyncio.run(main())
+"""
+    assert python(tmp_path, "-c", program).split() == ["traceparent"]

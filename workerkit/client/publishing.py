@@ -8,12 +8,13 @@ from workerkit.clock import Clock
 from workerkit.durations import spell
 from workerkit.errors import BrokerError, ErrorKind, PublishError
 from workerkit.runtime.backoff import Backoff
-from workerkit.runtime.telemetry import QueueTelemetry, sdk_installed
+from workerkit.runtime.telemetry import QueueTelemetry, load_named_providers, sdk_installed
 
 
 class Publisher:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
+        load_named_providers()
 
     async def publish(self, publication: Publication) -> list[str]:
         if publication.exchange is not None and not self._backend.routes:

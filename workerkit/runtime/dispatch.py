@@ -14,6 +14,7 @@ from workerkit.errors import BrokerError, HandlerStuck, HandlerTimeout, Workerki
 from workerkit.events import Subscription
 from workerkit.message import FRESH, Message
 from workerkit.outcomes import Requeue
+from workerkit.policy import summarize
 from workerkit.runtime.backoff import Backoff
 from workerkit.runtime.batcher import Batcher
 from workerkit.runtime.breaker import Breaker
@@ -189,11 +190,21 @@ class Dispatcher:
             if elapsed > timeout:
                 call.interruption = call.interruption or Interruption.TIMEOUT
             if judge_all or call.result is not None or call.interruption or call.undecodable:
-                self._judge(call)
+                self._judge_or_fail(call)
             else:
                 accepted += call.messages
         if accepted:
             self._ledger.accept(accepted)
+
+    def _judge_or_fail(self, call: Call) -> None:
+        """A message with no verdict would be held for ever, so the worker has to give it up."""
+        try:
+            self._judge(call)
+        except Exception as error:
+            text = f"{self._plan.name}: a handler's result could not be settled: {summarize(error)}"
+            failure = WorkerkitError(text)
+            failure.__cause__ = error
+            self._owner.fail(failure)
 
     def _judge(self, call: Call) -> None:
         plan = self._plan

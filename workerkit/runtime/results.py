@@ -72,10 +72,13 @@ def judge(policy: Policy, call: Call, *, batch: bool) -> Judgement:
 def judge_one(policy: Policy, message: Message, result: object) -> Judged:
     if result is None:
         return Judged(message, None, None)
-    if not isinstance(result, BaseException):
-        if not isinstance(result, _LAZY) and not inspect.isawaitable(result):
-            return Judged(message, result, policy.returned(message, result))
-        result = BadResult(f"the handler returned a {type(result).__name__}, which has not run")
+    try:
+        if not isinstance(result, BaseException):
+            if not isinstance(result, _LAZY) and not inspect.isawaitable(result):
+                return Judged(message, result, policy.returned(message, result))
+            result = BadResult(f"the handler returned a {type(result).__name__}, which has not run")
+    except Exception as error:  # from a proxy, which does its work when it is looked at
+        result = error
     return Judged(message, result, policy.raised(message, result))
 
 

@@ -230,7 +230,8 @@ class QueueWorker:
     def on_judged(self, judged: Judged) -> None:
         message, _, verdict = judged
         if verdict is not None:
-            log_verdict(verdict, judged.error, self._plan.policy)
+            with suppress(Exception):  # from a log handler or filter, which changes no outcome
+                log_verdict(verdict, judged.error, self._plan.policy)
             if isinstance(verdict, Return):
                 if self._ordering and self._ordering.retry_in_place(verdict):
                     return

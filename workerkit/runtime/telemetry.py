@@ -1,6 +1,5 @@
 """Spans and metrics by OpenTelemetry's messaging conventions. With no SDK, none is made."""
 
-import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -19,7 +18,6 @@ _NOTHING: AbstractContextManager[None] = nullcontext()
 _MAX_LINKS = 128  # the SDK's own default; reading more headers would be wasted
 _BUCKETS = [0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10]
 _METRICS_STATE = getattr(metrics, "_internal", None)
-_PROVIDER_NAMED = any(f"OTEL_PYTHON_{kind}_PROVIDER" in os.environ for kind in ("TRACER", "METER"))
 
 
 class _Instruments:
@@ -62,14 +60,19 @@ def _from_sdk(provider: object) -> bool:
     )
 
 
+def load_named_providers() -> None:
+    """Have the API set up the providers that `OTEL_PYTHON_*_PROVIDER` name, if any."""
+    trace.get_tracer_provider()
+    metrics.get_meter_provider()
+
+
 def _may_have_provider() -> bool:
     """Asking the API reads the environment while none is set, and this is asked for every message.
 
     Should these names go, the answer is always yes, which is only slower.
     """
     return (
-        _PROVIDER_NAMED
-        or getattr(trace, "_TRACER_PROVIDER", True) is not None
+        getattr(trace, "_TRACER_PROVIDER", True) is not None
         or getattr(_METRICS_STATE, "_METER_PROVIDER", True) is not None
     )
 
@@ -89,6 +92,7 @@ class QueueTelemetry:
         self.active = False
         self._held = 0
         self._reported_held = 0
+        load_named_providers()
 
     def refresh(self) -> None:
         """An SDK can be installed at any time, but only once."""

@@ -82,7 +82,7 @@ local function lease_copies()
     end
   end
   flush()
-  call('ZREMRANGEBYRANK', due, 0, passed - 1)
+  if passed > 0 then call('ZREMRANGEBYRANK', due, 0, passed - 1) end
   return copies
 end
 
