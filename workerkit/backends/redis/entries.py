@@ -31,9 +31,9 @@ def is_copy(receipt: Receipt) -> bool:
     return len(receipt) == 4
 
 
-def labels(outgoing: Outgoing) -> list[str]:
+def labels(outgoing: Outgoing, piece: slice) -> list[str]:
     start = f"{FORMAT}\n{dump_properties(outgoing)}\n"
-    return [start + id for id in outgoing.ids]
+    return [start + id for id in outgoing.ids[piece]]
 
 
 @lru_cache(maxsize=256)

@@ -6,7 +6,6 @@ import math
 import re
 from functools import cache
 from importlib.resources import files
-from itertools import zip_longest
 from typing import Any
 
 from redis.crc import key_slot
@@ -112,16 +111,19 @@ class Store:
     async def send(self, outgoing: Outgoing) -> None:
         """One call at a time, to keep the order. Each is packed while Redis runs the one before."""
         head = *self._send_keys, milliseconds(outgoing.delay), self.settings.body_field
-        ids, bodies, count = labels(outgoing), outgoing.bodies, len(outgoing.bodies)
-        pieces = [slice(at, at + _SENT_AT_ONCE) for at in range(0, count, _SENT_AT_ONCE)]
-        calls = [_Call("send", (*head, *ids[piece], *bodies[piece])) for piece in pieces]
-        for piece, call, following in zip_longest(pieces, calls, calls[1:]):
-            if following:
-                asyncio.get_running_loop().call_soon(following.pack)
+
+        def call_from(start: int) -> _Call:
+            piece = slice(start, start + _SENT_AT_ONCE)
+            return _Call("send", (*head, *labels(outgoing, piece), *outgoing.bodies[piece]))
+
+        call = call_from(0)
+        for start in range(_SENT_AT_ONCE, len(outgoing.ids), _SENT_AT_ONCE):
+            following = call_from(start)
+            asyncio.get_running_loop().call_soon(following.pack)
             await self._run(call, self.settings.replicas, outgoing)
-            if following:
-                outgoing.confirmed.update(range(count)[piece])
-                outgoing.maybe_sent = False
+            outgoing.confirmed.update(range(start - _SENT_AT_ONCE, start))
+            outgoing.maybe_sent, call = False, following
+        await self._run(call, self.settings.replicas, outgoing)
 
     async def run(
         self, script: str, consumer: str | None, *arguments: Any, replicate: bool = False
