@@ -1,11 +1,11 @@
-"""One subscriber's leases. Waiting leases nothing, so it can be abandoned at any moment."""
+"""One subscriber's leases. Only the take script grants one; a blocking read says when to run it."""
 
 import asyncio
 import itertools
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 import anyio.lowlevel
@@ -28,7 +28,16 @@ _LONGEST_READ = 1024
 # Redis 6.2 hangs up on a command of over 1,048,576 arguments, and long scripts stall any server.
 _MOST_ARGUMENTS = 50_000
 _MOST_MESSAGES = 2**31  # Lua would write a far larger count with an exponent
+_RECALL_TIME = 1.0
 _VOID = b"0-0"  # the ID that no entry has
+
+
+class _Lull(NamedTuple):
+    """What a take that found nothing says of the wait to come."""
+
+    milliseconds: int
+    may_overrun: bool
+    cursors: list[bytes]  # in the bell, and in the stream unless the consumer stands by
 
 
 class RedisConsumer(Consumer):
@@ -63,12 +72,15 @@ class RedisConsumer(Consumer):
             await anyio.lowlevel.checkpoint_if_cancelled()
             await self._store.nodes.lane(self._store.slot)  # connecting can still be cancelled
             with anyio.CancelScope(shield=True):
-                messages, idle = await self._take(min(count, _MOST_MESSAGES), max_bytes, lease)
+                messages, lull = await self._take(min(count, _MOST_MESSAGES), max_bytes, lease)
+            # A poll returns all that is ready at once, and a sole consumer can miss no reply.
+            patient = wait is None and self._role is Role.WORKER
+            while lull and lull.may_overrun and patient and self._watch is None:
+                messages, lull = await self._take_on_waking(lull, max_bytes, lease)
             left = deadline - anyio.current_time()
-            if messages or left <= 0:
+            if lull is None or left <= 0:
                 return messages
-            due_in, *cursors = idle
-            await self._wait(min(left, due_in / 1000), cursors)
+            await self._wait(min(left, lull.milliseconds / 1000), lull.cursors)
 
     async def settle(self, settlements: Settlements) -> list[Message]:
         messages = settlements.messages()
@@ -110,9 +122,8 @@ class RedisConsumer(Consumer):
         ]
 
     async def _take(
-        self, count: int, max_bytes: int, lease: float
-    ) -> tuple[list[Message], list[Any]]:
-        """Messages, or else what `_wait` needs."""
+        self, count: int, max_bytes: int, lease: float, on: Connection | None = None
+    ) -> tuple[list[Message], _Lull | None]:
         store = self._store
         if self._watch is not None and self._watch.done():
             self._watch = None  # whatever it announced is about to be seen
@@ -121,8 +132,8 @@ class RedisConsumer(Consumer):
         start_over, self._missed_reply = self._missed_reply, True
         name = self._name_for(lease)
         token = f"{name}:{next(self._serials)}"
-        copies, entries, more, term, self._era, *idle = await store.run(
-            "take", name, token, count, max(max_bytes, 1), int(start_over)
+        copies, entries, more, term, self._era, *lull = await store.run(
+            "take", name, token, count, max(max_bytes, 1), int(start_over), on=on
         )
         self._missed_reply = False
         if term != self._server_term:
@@ -137,8 +148,41 @@ class RedisConsumer(Consumer):
             copy[0] += suffix
         for entry in entries:
             entry.append(self._era)
-        messages = self._reader.first_deliveries(entries)
-        return (self._reader.redeliveries(copies) + messages if copies else messages), idle
+        if lull:
+            return [], _Lull(lull[0], bool(lull[1]), lull[2:])
+        return self._reader.redeliveries(copies) + self._reader.first_deliveries(entries), None
+
+    async def _take_on_waking(
+        self, lull: _Lull, max_bytes: int, lease: float
+    ) -> tuple[list[Message], _Lull | None]:
+        """Send the take behind the wait, which saves a lone message a round trip.
+
+        It asks for one message: that is all that a worker which has gone silent can hold up.
+        """
+        watcher = await self._connect_watcher(lull.cursors)
+        watch = watcher.ask(self._blocking_read(max(1, lull.milliseconds), lull.cursors))
+        taking = asyncio.create_task(self._take(1, max_bytes, lease, on=watcher))
+        try:
+            messages, next_lull = await asyncio.shield(taking)
+        except asyncio.CancelledError:
+            await self._recall(taking)
+            raise
+        if not messages:
+            self._check(watch.result(), watcher)
+        return messages, next_lull
+
+    async def _recall(self, taking: "asyncio.Task[tuple[list[Message], _Lull | None]]") -> None:
+        """A take that is sent cannot be withdrawn. Have it run now, and hand back what it got."""
+        try:
+            with anyio.move_on_after(_RECALL_TIME, shield=True), suppress(BrokerError):
+                await self._store.run("ring", self._name)
+                if messages := (await asyncio.shield(taking))[0]:
+                    await self.settle(Settlements(released=messages))
+        finally:
+            if taking.cancel():
+                self._stop_watching()  # Redis drops what a closed connection had yet to run
+            else:
+                taking.exception()  # seen, so that asyncio does not log it
 
     async def _read_on(self, entries: list[Receipt], count: int, room: int, lease: float) -> None:
         """Add up to `count` entries, leased outside a script."""
@@ -158,6 +202,17 @@ class RedisConsumer(Consumer):
 
     async def _wait(self, seconds: float, cursors: list[bytes]) -> None:
         """Until the bell rings, the stream grows (if it has a cursor), or the time has passed."""
+        watcher = await self._connect_watcher(cursors)
+        # A read left over from an earlier wait is as good as a new one: nothing has come since.
+        if self._watch is None:
+            self._watch = watcher.ask(self._blocking_read(milliseconds(_BLOCK), cursors))
+            self._watched = len(cursors)
+        watch = self._watch
+        await asyncio.wait([watch], timeout=seconds)
+        if watch.done():
+            self._check(watch.result(), watcher)
+
+    async def _connect_watcher(self, cursors: list[bytes]) -> Connection:
         store = self._store
         address = (await store.nodes.lane(store.slot)).address
         blocked_elsewhere = self._watch is not None and self._watched != len(cursors)
@@ -167,20 +222,19 @@ class RedisConsumer(Consumer):
             self._stop_watching()
         if self._watcher is None:
             self._watcher = await store.nodes.connect(address)
-        watcher = self._watcher
-        # A read left over from an earlier wait is as good as a new one: nothing has come since.
-        if self._watch is None:
-            keys = (store.bell, store.queue)[: len(cursors)]
-            read = ("XREAD", "COUNT", 1, "BLOCK", milliseconds(_BLOCK), "STREAMS", *keys, *cursors)
-            self._watch, self._watched = watcher.ask(read), len(cursors)
-        watch = self._watch
-        await asyncio.wait([watch], timeout=seconds)
-        if watch.done():
-            try:
-                checked(watch.result(), watcher, store.queue)
-            except BrokerError as error:
-                if error.code not in ("MOVED", "ASK", "TRYAGAIN"):
-                    raise
+        return self._watcher
+
+    def _blocking_read(self, timeout: int, cursors: list[bytes]) -> Command:
+        keys = (self._store.bell, self._store.queue)[: len(cursors)]
+        return "XREAD", "COUNT", 1, "BLOCK", timeout, "STREAMS", *keys, *cursors
+
+    def _check(self, reply: Any, watcher: Connection) -> None:
+        """The take that follows a blocking read follows any redirection."""
+        try:
+            checked(reply, watcher, self._store.queue)
+        except BrokerError as error:
+            if error.code not in ("MOVED", "ASK", "TRYAGAIN"):
+                raise
 
     def _stop_watching(self) -> None:
         if self._watcher is not None:

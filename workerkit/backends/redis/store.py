@@ -126,11 +126,17 @@ class Store:
         await self._run(call, self.settings.replicas, outgoing)
 
     async def run(
-        self, script: str, consumer: str | None, *arguments: Any, replicate: bool = False
+        self,
+        script: str,
+        consumer: str | None,
+        *arguments: Any,
+        replicate: bool = False,
+        on: Connection | None = None,
     ) -> Any:
+        """`on` is a connection for the first try, in place of the queue's lane."""
         consumer = consumer or self.consumer_name("operator", "0", self.visibility)
         call = _Call(script, (*self._all_keys, self.group, consumer, *arguments))
-        return await self._run(call, self.settings.replicas if replicate else None)
+        return await self._run(call, self.settings.replicas if replicate else None, on=on)
 
     async def ask(self, *command: Any) -> Any:
         """Run a plain command on the queue's node, following no redirection."""
@@ -138,12 +144,16 @@ class Store:
         return checked(await connection.ask(command), connection, self.queue)
 
     async def _run(
-        self, call: _Call, replicas: Replicas | None, outgoing: Outgoing | None = None
+        self,
+        call: _Call,
+        replicas: Replicas | None,
+        outgoing: Outgoing | None = None,
+        on: Connection | None = None,
     ) -> Any:
         for _ in range(_REDIRECTS):
             # WAIT blocks its connection, so the calls that need it have a lane to themselves.
             block = replicas.timeout if replicas else 0.0
-            connection = await self.nodes.lane(self.slot, replicas, block)
+            connection, on = on or await self.nodes.lane(self.slot, replicas, block), None
             command = call.pack() if call.script in connection.scripts else call.with_source()
             connection.scripts.add(call.script)
             if outgoing:

@@ -1,7 +1,8 @@
 -- Leases what is ready: lost messages, then retries, then the stream. Keys: see queue.lua.
 -- ARGV: group, consumer, token, count, bytes, '1' to start a new term of a sole consumer.
 -- Returns {copies, entries, how many more entries to read, term, era}, and if it leased nothing,
--- also {time until something is due, the bell's last ID, the group's last ID unless it stands by}.
+-- also {time until something is due, whether that wait may overrun, the bell's last ID, the group's
+-- last ID unless it stands by}.
 --
 -- Passing entries through Lua costs several times what reading them does, so this takes only
 -- enough to judge their size, and the client reads the rest with a plain XREADGROUP. That is
@@ -12,12 +13,13 @@ local token, count, bytes = ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5])
 local SAMPLE = 4     -- entries whose size stands for those after them
 local CHUNK = 16     -- entries read at once, and so the most by which `bytes` can be passed
 local HORIZON = 5000 -- the longest that anyone goes without looking at the queue
+local TICK = 1000    -- the most by which Redis overruns a blocking read's timeout, at `hz 1`
 local term = 0
 
-local function nothing_until(moment, cursor)
+local function nothing_until(moment, may_overrun, cursor)
   local rung = call('XREVRANGE', bell, '+', '-', 'COUNT', 1)[1]
   local wait = math.max(0, math.min(moment - now, HORIZON))
-  return { {}, {}, 0, term, era, wait, rung and rung[1] or '0-0', cursor }
+  return { {}, {}, 0, term, era, wait, may_overrun and 1 or 0, rung and rung[1] or '0-0', cursor }
 end
 
 -- Iterates over a consumer's entries that have been idle this long, fetching them in pages.
@@ -196,6 +198,7 @@ if #copies + #taken > 0 then
   check_by(after(lease))
   return { copies, taken, more, term, era }
 end
-local soonest = math.min(check_at, first_score(due), first_score(leases), first_score(delayed))
-if role == 'sole' then soonest = math.min(soonest, now + math.ceil(lease / 3)) end
-return nothing_until(soonest, find_group()['last-delivered-id'])
+local scheduled = math.min(first_score(due), first_score(leases), first_score(delayed))
+if role == 'sole' then scheduled = math.min(scheduled, now + math.ceil(lease / 3)) end
+local cursor = find_group()['last-delivered-id']
+return nothing_until(math.min(check_at, scheduled), scheduled > check_at + TICK, cursor)

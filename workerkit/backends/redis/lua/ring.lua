@@ -1,0 +1,6 @@
+-- Ends the wait of every consumer. Keys: see queue.lua.
+-- ARGV: group, consumer.
+
+ignore_memory_limit()
+ring()
+return 0
