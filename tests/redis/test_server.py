@@ -7,13 +7,13 @@ import pytest
 
 from tests.brokers import free_port
 from tests.redis.rigs import error_of, follow, rig_for
-from tests.support import eventually, take
-from workerkit import App, PublishError
+from tests.support import eventually, make_app, take
+from workerkit import Accept, App, Discard, PublishError
 from workerkit.annotations import NO_ANNOTATIONS
 from workerkit.backends import Outgoing, Role, Sweep
 from workerkit.backends.redis import connection
 from workerkit.errors import BrokerError, ErrorKind
-from workerkit.message import History
+from workerkit.message import History, Stats
 from workerkit.settlements import Burial, Return
 from workerkit.testing.conformance.rig import DEATH, ids, numbered
 
@@ -222,6 +222,21 @@ async def test_publishes_and_settlements_wait_for_replicas(own, queue):
         error = await error_of(rig.settle(consumer, accepted=await rig.take(consumer)))
         assert error.kind is ErrorKind.NOT_REPLICATED
         await rig.expect_stats()
+
+
+async def test_a_poll_that_too_few_replicas_confirm_loses_nothing(own, queue, tmp_path, caplog):
+    server = own()
+    async with App(url=server.url) as app:
+        await app.publish_many(queue, [1, 2])
+    toml = f'queues.{queue}.redis.replicas = {{ count = 1, timeout = "20ms" }}'
+    async with make_app(server.url, tmp_path, toml) as app:
+        polled = app.queue(queue)
+        assert [each.body for each in await polled.poll(acknowledge="auto")] == [b"1"]
+        assert "0 of 1 replicas" in caplog.text
+        [message] = await polled.poll()
+        assert (await error_of(message.settle(Accept))).kind is ErrorKind.NOT_REPLICATED
+        await message.settle(Discard)  # the first stands
+        assert await polled.stats() == Stats(0, 0, 0, 0)
 
 
 async def test_concurrent_publishes_share_a_connection(start, queue):

@@ -8,13 +8,14 @@ from workerkit.backends.seam import Role
 from workerkit.message import History
 
 
-def after_lease(history: History, role: Role | None, alone: bool) -> History:
+def after_lease(history: History, role: Role | None, alone: bool, times: int = 1) -> History:
     """The history of a message whose lease ended unsettled. No role: it was handed back."""
     if role is None:
         return history._replace(redelivered=True)
     if role is Role.POLL:
-        return history._replace(redelivered=True, abandoned=history.abandoned + 1)
-    return history._replace(redelivered=True, lost=history.lost + 1, deaths=history.deaths + alone)
+        return history._replace(redelivered=True, abandoned=history.abandoned + times)
+    lost, deaths = history.lost + times, history.deaths + alone
+    return history._replace(redelivered=True, lost=lost, deaths=deaths)
 
 
 def fitting(sizes: Iterable[int], max_bytes: float) -> int:

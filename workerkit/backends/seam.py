@@ -83,7 +83,7 @@ class Consumer(ABC):
 
         Returns as soon as there is anything, or empty after `wait` seconds (None: no limit).
         While it waits it costs next to nothing, raises if the link goes down, and can be
-        cancelled without losing anything: messages that it has already leased are returned.
+        cancelled without losing anything: what it has leased by then is returned or handed back.
         """
 
     @abstractmethod

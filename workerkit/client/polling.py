@@ -1,5 +1,6 @@
 """Hands out messages for the caller to settle, by the same seam and policy that a worker uses."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -19,8 +20,11 @@ from workerkit.policy import Policy
 from workerkit.runtime.backoff import Backoff
 from workerkit.runtime.reports import log_verdict
 from workerkit.runtime.results import past_hope
+from workerkit.runtime.settling import Settled, settle
 from workerkit.runtime.telemetry import QueueTelemetry
 from workerkit.settlements import Settlements
+
+log = logging.getLogger("workerkit")
 
 HeadersCodec = Callable[[Any], Any]
 
@@ -113,7 +117,7 @@ class _Leases:
             messages = await self._receive_in_time(poll)
             self._telemetry.received(messages, span)
         if poll.auto_acknowledge and messages:
-            lost = await self._send(Settlements(accepted=messages))
+            lost = await self._send_unasked(Settlements(accepted=messages))
             messages = [message for message in messages if message not in lost]
         if poll.headers_codec is not None:
             self._made_views = True
@@ -163,7 +167,7 @@ class _Leases:
             return messages
         for burial in burials:
             log_verdict(burial, None, self._policy)
-        await self._send(Settlements(buried=burials))
+        await self._send_unasked(Settlements(buried=burials))
         buried = {burial.message for burial in burials}
         return [message for message in messages if message not in buried]
 
@@ -184,11 +188,13 @@ class _Leases:
         for message in messages:
             message.holder = _SETTLED
         try:
-            lost = await self._send(settlements)
+            lost, unreplicated = await self._send(settlements)
         except BaseException:
             for message in messages:
                 message.holder = self
             raise
+        if unreplicated:
+            raise unreplicated
         if lost:
             raise _lease_lost([message.id for message in messages if _original(message) in lost])
 
@@ -197,11 +203,15 @@ class _Leases:
         if await self.consumer.renew([_original(message)], self._checked_lease(seconds(duration))):
             raise _lease_lost([message.id])
 
-    async def _send(self, settlements: Settlements) -> set[Message]:
+    async def _send(self, settlements: Settlements) -> Settled:
         self._check_open()
-        with self._telemetry.settle(settlements):
-            lost = set(await self.consumer.settle(settlements))
-        self._telemetry.settled(settlements.without(lost))
+        return await settle(self.consumer, self._telemetry, settlements)
+
+    async def _send_unasked(self, settlements: Settlements) -> set[Message]:
+        """As part of a poll, whose messages an error would keep from the caller."""
+        lost, unreplicated = await self._send(settlements)
+        if unreplicated:
+            log.warning("%s", unreplicated)
         return lost
 
     def _checked_lease(self, lease: float) -> float:

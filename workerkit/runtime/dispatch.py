@@ -266,7 +266,7 @@ class Dispatcher:
             )
         )
         call.interruption, call.ended = Interruption.TIMEOUT, plan.clock.now()
-        self._judge(call)
+        self._judge_or_fail(call)
 
     # Suspects
 

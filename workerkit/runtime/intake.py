@@ -39,6 +39,8 @@ class Owner(Protocol):
 
     def hand_back(self, chosen: Collection[Message] | None = None) -> None: ...
 
+    def hand_back_unless_ordered(self) -> None: ...
+
 
 class Intake:
     def __init__(self, plan: QueuePlan, owner: Owner) -> None:
@@ -156,7 +158,5 @@ class Intake:
     async def _rest(self) -> None:
         await anyio.lowlevel.checkpoint_if_cancelled()  # after a stop, the drain does this
         await self._ledger.consumer.rest()
-        # A sequence keeps what waits: handing back part of it would shuffle it.
-        if not self._plan.settings.sequence:
-            self._owner.hand_back()
+        self._owner.hand_back_unless_ordered()
         await anyio.sleep_forever()

@@ -10,10 +10,11 @@ from anyio.abc import TaskGroup
 
 from workerkit.backends import Consumer
 from workerkit.clock import Signal
-from workerkit.errors import BrokerError, ErrorKind
+from workerkit.errors import BrokerError
 from workerkit.message import Message
 from workerkit.runtime.backoff import Backoff
 from workerkit.runtime.plan import QueuePlan
+from workerkit.runtime.settling import settle
 from workerkit.runtime.telemetry import QueueTelemetry
 from workerkit.settlements import Settlements, Verdict
 
@@ -23,6 +24,10 @@ _LONGEST_RENEWAL_INTERVAL = 10.0  # renewing is also how a full or paused worker
 _HOARDING_AGE = 1.0
 _SAFE_SHARE = 0.8  # of a lease; the rest allows for the trip to the broker
 _body = attrgetter("body")
+
+
+def _bytes(messages: Iterable[Message]) -> int:
+    return sum(map(len, map(_body, messages)))
 
 
 class Owner(Protocol):
@@ -87,7 +92,7 @@ class Ledger:
         if not self.held:
             self._leased_at = self._clock.now()
         self.held.update(dict.fromkeys(messages, self._clock.now()))
-        self.held_bytes += sum(map(len, map(_body, messages)))
+        self.held_bytes += _bytes(messages)
         self._telemetry.held(len(messages))
         self._has_admitted.notify()
 
@@ -95,7 +100,7 @@ class Ledger:
         held = self.held
         for message in messages:
             del held[message]
-        self.held_bytes -= sum(map(len, map(_body, messages)))
+        self.held_bytes -= _bytes(messages)
         self.last_busy = self._clock.now()
         self._telemetry.held(-len(messages))
         self.changed.notify()
@@ -104,7 +109,7 @@ class Ledger:
         """Give a message's place to the object that now stands for it."""
         if successor is not message:
             self.held = {successor if m is message else m: came for m, came in self.held.items()}
-            self.held_bytes += len(successor.body) - len(message.body)
+            self.held_bytes += _bytes([successor]) - _bytes([message])
             self.changed.notify()
 
     def accept(self, messages: Iterable[Message]) -> None:
@@ -179,19 +184,18 @@ class Ledger:
             await self._settle(batch)
 
     async def _settle(self, batch: Settlements) -> set[Message]:
-        not_held: set[Message] = set()
         self._under_way += 1
         try:
-            with self._telemetry.settle(batch):
-                not_held.update(await self.consumer.settle(batch))
+            not_held, unreplicated = await settle(self.consumer, self._telemetry, batch)
         except BrokerError as error:
             self._owner.on_ledger_error(error)
-            if error.kind is not ErrorKind.NOT_REPLICATED:
-                self._refused.extend(batch)
-                self._has_refused.notify()
-                return not_held
+            self._refused.extend(batch)
+            self._has_refused.notify()
+            return set()
         finally:
             self._under_way -= 1
+        if unreplicated:
+            self._owner.on_ledger_error(unreplicated)
         self.forget(batch.messages())
         self._owner.on_settled(batch, not_held)
         return not_held

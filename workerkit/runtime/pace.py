@@ -33,6 +33,6 @@ class Pace:
         self.window = min(self.ceiling, self.slots + int(min(recent, possible)))
 
     def room(self, held: int) -> int:
-        """How many to ask for. None until half of the spare room is free, to keep batches deep."""
+        """How many to ask for. Nothing until half of the spare room is free, for deep batches."""
         room = self.window - held
         return room if room >= max(1, (self.window - self.slots) // 2) else 0

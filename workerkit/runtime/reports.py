@@ -1,6 +1,7 @@
 """The log lines that say what became of a message. They hold no payload."""
 
 import logging
+from contextlib import suppress
 
 from workerkit.durations import spell
 from workerkit.message import Cause
@@ -12,16 +13,21 @@ log = logging.getLogger("workerkit")
 
 
 def log_verdict(verdict: Return | Burial, error: BaseException | None, policy: Policy) -> None:
-    message = verdict.message
     if isinstance(verdict, Burial):
         level = logging.WARNING if verdict.death.cause is Cause.DISCARDED else logging.ERROR
     elif error is not None:
         level = logging.WARNING
     else:
         level = logging.INFO if verdict.history.requeues <= 1 else logging.DEBUG
-    if not log.isEnabledFor(level):
-        return
+    if log.isEnabledFor(level):
+        with suppress(Exception):  # from a log handler or filter, which changes no outcome
+            _log_verdict(level, verdict, error, policy)
 
+
+def _log_verdict(
+    level: int, verdict: Return | Burial, error: BaseException | None, policy: Policy
+) -> None:
+    message = verdict.message
     if isinstance(verdict, Burial):
         death = verdict.death
         fate = f"is a dead letter ({death.cause})"

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
-from types import AsyncGeneratorType, GeneratorType
+from types import AsyncGeneratorType, GeneratorType, NoneType
 from typing import NamedTuple
 
 from workerkit.errors import BadResult, BatchError
@@ -70,16 +70,14 @@ def judge(policy: Policy, call: Call, *, batch: bool) -> Judgement:
 
 
 def judge_one(policy: Policy, message: Message, result: object) -> Judged:
-    if result is None:
-        return Judged(message, None, None)
     try:
-        if not isinstance(result, BaseException):
-            if not isinstance(result, _LAZY) and not inspect.isawaitable(result):
-                return Judged(message, result, policy.returned(message, result))
+        if not isinstance(result, (NoneType, BaseException)) and (
+            isinstance(result, _LAZY) or inspect.isawaitable(result)
+        ):
             result = BadResult(f"the handler returned a {type(result).__name__}, which has not run")
     except Exception as error:  # from a proxy, which does its work when it is looked at
         result = error
-    return Judged(message, result, policy.raised(message, result))
+    return Judged(message, result, policy.returned(message, result))
 
 
 def failure_of(call: Call, judgement: Judgement, *, batch: bool) -> BaseException | None:

@@ -180,6 +180,11 @@ class QueueWorker:
         """Release the chosen messages, or all, as far as they have not started."""
         self.ledger.release(self._recall(chosen))
 
+    def hand_back_unless_ordered(self) -> None:
+        """A sequence goes back only whole, at the end: handing back a part would shuffle it."""
+        if not self._plan.settings.sequence:
+            self.hand_back()
+
     def _recall(self, chosen: Collection[Message] | None = None) -> list[Message]:
         recalled = self.dispatcher.recall(chosen)
         return self._ordering.recall(recalled, chosen) if self._ordering else recalled
@@ -190,8 +195,7 @@ class QueueWorker:
         """Hand back what has not started, finish the rest in time, and hand back what is left."""
         clock, pool = self._plan.clock, self.dispatcher.pool
         last_batch = [] if self._paused else self.dispatcher.close_batch()
-        if not self._ordering:  # a sequence goes back in one piece, at the end, to keep its order
-            self.hand_back()
+        self.hand_back_unless_ordered()
         pool.force(last_batch)
         with anyio.move_on_after(_PARTING_TIME), suppress(BrokerError):
             await self.ledger.consumer.rest()
@@ -230,8 +234,7 @@ class QueueWorker:
     def on_judged(self, judged: Judged) -> None:
         message, _, verdict = judged
         if verdict is not None:
-            with suppress(Exception):  # from a log handler or filter, which changes no outcome
-                log_verdict(verdict, judged.error, self._plan.policy)
+            log_verdict(verdict, judged.error, self._plan.policy)
             if isinstance(verdict, Return):
                 if self._ordering and self._ordering.retry_in_place(verdict):
                     return
@@ -242,10 +245,8 @@ class QueueWorker:
     def on_settled(self, settlements: Settlements, not_held: Collection[Message]) -> None:
         self.settled += len(settlements) - len(settlements.released)
         self.link.working()
-        done = settlements.without(not_held)
-        self._telemetry.settled(done)
         if self.hooks.wants("on_dead_letter"):
-            for burial in done.buried:
+            for burial in settlements.without(not_held).buried:
                 event = DeadLetterEvent(self, burial.letter, self._errors.get(burial.message))
                 self.hooks.post("on_dead_letter", event)
         for burial in settlements.buried:

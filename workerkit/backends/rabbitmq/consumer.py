@@ -1,4 +1,4 @@
-"""A worker's subscription. A lease lasts as long as the link that the message came on."""
+"""A worker's subscription. A lease lasts as long as the receiver that it came through."""
 
 import uuid
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ _ASSUMED_SIZE = 4 << 20  # of a message, until one has been seen
 
 class WorkerConsumer(Consumer):
     max_hold: float
-    _accepts_at_once = True
+    _settles_at_once = True
 
     def __init__(self, backend: "RabbitMQBackend", queue: str) -> None:
         self._backend = backend
@@ -246,7 +246,7 @@ class WorkerConsumer(Consumer):
         return missed
 
     def _accept(self, messages: list[Message]) -> None:
-        outcomes.settle(self._unclaimed(messages), ACCEPTED, at_once=self._accepts_at_once)
+        outcomes.settle(self._unclaimed(messages), ACCEPTED, at_once=self._settles_at_once)
 
     async def _restore_dead_queue(self, settlements: Settlements) -> None:
         """Were it deleted, the broker would keep the letters out of sight, and not tell us."""
@@ -278,6 +278,8 @@ class WorkerConsumer(Consumer):
             if self._unclaimed([burial.message]):
                 plan = outcomes.plan_burial(burial, self._traits, alone=self._alone(burial.message))
                 self._carry_out(burial.message, plan, copies)
+        if self._link and self._settles_at_once:
+            self._link.session.connection.flush()
         await self._move(copies)
 
     def _plan_return(self, verdict: Return) -> wire.DeliveryState | Copy:
@@ -329,7 +331,7 @@ class WorkerConsumer(Consumer):
         async with self._marking:
             if not self._holding([message]):
                 return None
-            if message.receipt.link is self._alone_link:
+            if self._alone(message):
                 return message
             helper = declarations.alone_queue(self._queue)
             if self._alone_link is None or self._alone_link.error:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class PollingConsumer(WorkerConsumer):
-    _accepts_at_once = False  # they leave with the drain that `settle` waits for
+    _settles_at_once = False  # they leave with the drain that `settle` waits for
 
     def __init__(self, backend: "RabbitMQBackend", queue: str) -> None:
         super().__init__(backend, queue)
@@ -58,10 +58,10 @@ class PollingConsumer(WorkerConsumer):
 
     async def renew(self, messages: Sequence[Message], lease: float) -> list[Message]:
         await self._expire()
+        if not messages:
+            return await super().renew(messages, lease)
         held = [message for message in self._holding(messages) if message in self._deadlines]
         self._lease(held, lease)
-        if not messages:
-            self._attached()
         kept = set(held)
         return [message for message in messages if message not in kept]
 

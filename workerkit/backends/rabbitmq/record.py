@@ -44,4 +44,4 @@ def load(stored: Any) -> Record:
 
 def dump(record: Record) -> str:
     # An error's text can hold lone surrogates, which AMQP's strings cannot.
-    return _dump(record).encode(errors="replace").decode()
+    return _dump({"v": 1, **record}).encode(errors="replace").decode()

@@ -10,11 +10,12 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from workerkit.annotations import NO_ANNOTATIONS, PREFIX, Annotations
+from workerkit.backends.leases import after_lease
 from workerkit.backends.rabbitmq import record as records
 from workerkit.backends.rabbitmq.amqp import sections
 from workerkit.backends.rabbitmq.amqp.codec import NULL, decode, encoding, pairs, wire
 from workerkit.backends.rabbitmq.record import Record
-from workerkit.backends.seam import Outgoing
+from workerkit.backends.seam import Outgoing, Role
 from workerkit.message import FRESH, REDRIVEN, Cause, Death, Envelope, History
 
 # What the broker writes on each trip. In a copy they would mislead it, or route to other queues.
@@ -69,9 +70,9 @@ class Stored:
             history, own = REDRIVEN, Record()
         lost = max(0, self.failed_returns - own.get("counted", 0)) + uncounted_loss
         if "alone" in own and self._mark("x-last-death-reason") == "delivery_limit":
-            lost, history = 1, history._replace(deaths=history.deaths + 1)
+            return after_lease(history, Role.WORKER, alone=True)
         if lost or self.returns or not (self.untouched or self.dead_lettered):
-            return history._replace(lost=history.lost + lost, redelivered=True)
+            return after_lease(history, Role.WORKER, alone=False, times=lost)
         return history
 
     @cached_property
@@ -160,7 +161,7 @@ class Stored:
         )
 
     def _next_record(self, annotations: Annotations, news: Record) -> Record:
-        record: Record = {"v": 1, "queue": self.queue, "origin": self._origin}
+        record: Record = {"queue": self.queue, "origin": self._origin}
         if not self._given_id:
             record["id"] = self.id
         if annotations or self.annotations:
@@ -223,7 +224,7 @@ def encode(queue: str, outgoing: Outgoing, now: float) -> list[bytes]:
     """New messages. All that they share is encoded once."""
     start = _DURABLE
     if outgoing.delay > 0:
-        start += _annotations({}, {"v": 1, "origin": ("", queue)})
+        start += _annotations({}, {"origin": ("", queue)})
     start += sections.PROPERTIES
     middle = _between_id_and_time(outgoing.correlation_id, outgoing.content_type)
     middle += encoding.encode_timestamp(int(now * 1000))

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from functools import lru_cache
 
 from workerkit.backends.redis.consumer import RedisConsumer
-from workerkit.backends.redis.entries import Reader, dump_history
+from workerkit.backends.redis.entries import Reader, dump_state
 from workerkit.backends.redis.nodes import Nodes, checked
 from workerkit.backends.redis.store import Store, key_prefix
 from workerkit.backends.seam import Backend, Consumer, Outgoing, Role, Sweep
@@ -57,13 +57,13 @@ class RedisBackend(Backend):
     ) -> AsyncGenerator[list[DeadLetter], None]:
         store = self._store(queue)
         reader = Reader(queue, store.settings.body_field)
-        history = dump_history(REDRIVEN) if action is Sweep.REDRIVE else ""
+        state = dump_state(REDRIVEN, {}) if action is Sweep.REDRIVE else ""
         last, page = await store.run("list_dead", None, "-", "")
         while page:
             chosen = {id: letter for id, *row in page if choose(letter := reader.letter(*row))}
             letters = list(chosen.values())
             if chosen and action is not Sweep.LOOK:
-                removed = await store.run("remove_dead", None, history, *chosen, replicate=True)
+                removed = await store.run("remove_dead", None, state, *chosen, replicate=True)
                 letters = [letters[position] for position in removed]
             yield letters
             _, page = await store.run("list_dead", None, b"(" + page[-1][0], last)

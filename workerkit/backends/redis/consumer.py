@@ -1,4 +1,4 @@
-"""One subscriber's leases. Only the take script grants one; a blocking read says when to run it."""
+"""One subscriber's leases. The take script finds what is ready; a blocking read says when."""
 
 import asyncio
 import itertools
@@ -11,7 +11,8 @@ import anyio
 import anyio.lowlevel
 
 from workerkit.backends.redis.connection import Command, Connection
-from workerkit.backends.redis.entries import Reader, Receipt, dump_history, is_copy
+from workerkit.backends.redis.entries import Reader, Receipt, dump_state, is_copy
+from workerkit.backends.redis.failures import REDIRECTIONS
 from workerkit.backends.redis.nodes import checked
 from workerkit.backends.redis.store import Store, milliseconds
 from workerkit.backends.seam import Consumer, Role
@@ -83,15 +84,21 @@ class RedisConsumer(Consumer):
             await self._wait(min(left, lull.milliseconds / 1000), lull.cursors)
 
     async def settle(self, settlements: Settlements) -> list[Message]:
-        messages = settlements.messages()
-        arguments: list[Any] = self._receipts(messages)
+        messages = list(settlements.accepted)
+        moves: list[Any] = []
+
+        def move(action: str, message: Message, first: str, second: str | int) -> None:
+            fields = () if is_copy(message.receipt) else message.receipt[1]  # a copy has its own
+            messages.append(message)
+            moves.extend((action, first, second, len(fields), *fields))
+
         for message, history, annotations, delay in settlements.returned:
-            state = f"{dump_history(history)} {dump_annotations(annotations)}"
-            arguments += _move("return", message, state, milliseconds(delay))
+            move("return", message, dump_state(history, annotations), milliseconds(delay))
         for message, death, annotations in settlements.buried:
-            arguments += _move("bury", message, dump_annotations(annotations), dump_death(death))
+            move("bury", message, dump_annotations(annotations), dump_death(death))
         for message in settlements.released:
-            arguments += _move("release", message, "", "")
+            move("release", message, "", "")
+        arguments = self._receipts(messages) + moves
         if len(arguments) > _MOST_ARGUMENTS and (halves := _halves(settlements)):
             return [message for half in halves for message in await self.settle(half)]
         head = _TRIM[self._store.settings.trim], len(messages), len(settlements.accepted)
@@ -233,18 +240,13 @@ class RedisConsumer(Consumer):
         try:
             checked(reply, watcher, self._store.queue)
         except BrokerError as error:
-            if error.code not in ("MOVED", "ASK", "TRYAGAIN"):
+            if error.code not in REDIRECTIONS:
                 raise
 
     def _stop_watching(self) -> None:
         if self._watcher is not None:
             self._watcher.close()
         self._watcher = self._watch = None
-
-
-def _move(action: str, message: Message, first: str, second: str | int) -> Command:
-    fields = () if is_copy(message.receipt) else message.receipt[1]  # it has its fields
-    return action, first, second, len(fields), *fields
 
 
 def _halves(settlements: Settlements) -> list[Settlements]:

@@ -1,12 +1,19 @@
 """How a message is written as a stream entry, and how anyone's entry is read as a message."""
 
 import json
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
 from workerkit.backends.leases import after_lease
 from workerkit.backends.seam import Outgoing, Role
-from workerkit.backends.stored import dump_properties, load_annotations, load_death, load_envelope
+from workerkit.backends.stored import (
+    dump_annotations,
+    dump_properties,
+    load_annotations,
+    load_death,
+    load_envelope,
+)
 from workerkit.message import FRESH, JSON, DeadLetter, Envelope, History, Message
 
 # Our entries have the body, then this field: the format, the properties and the id, a line each.
@@ -36,8 +43,17 @@ def labels(outgoing: Outgoing, piece: slice) -> list[str]:
     return [start + id for id in outgoing.ids[piece]]
 
 
+def dump_state(history: History, annotations: Mapping[str, Any]) -> str:
+    return f"{_dump_history(history)} {dump_annotations(annotations)}"
+
+
+def _split_state(copy: Receipt) -> tuple[bytes, bytes]:
+    history, _, annotations = copy[3].partition(b" ")
+    return history, annotations
+
+
 @lru_cache(maxsize=256)
-def dump_history(history: History) -> str:
+def _dump_history(history: History) -> str:
     return ",".join(str(int(count)) for count in history)
 
 
@@ -79,7 +95,7 @@ class Reader:
                 self._body(copy[1]),
                 copy,
                 self._read_copy,
-                _load_history(copy[3].partition(b" ")[0]),
+                _load_history(_split_state(copy)[0]),
             )
             for copy in copies
         ]
@@ -94,7 +110,7 @@ class Reader:
         return self._envelope(entry[0], entry[1], b"")
 
     def _read_copy(self, copy: Receipt) -> Envelope:
-        return self._envelope(copy[2], copy[1], copy[3].partition(b" ")[2])
+        return self._envelope(copy[2], copy[1], _split_state(copy)[1])
 
     def _body(self, fields: list[bytes]) -> bytes:
         if fields[0] == self._body_field or _is_labelled(fields):

@@ -11,6 +11,7 @@ from workerkit.text import printable, shorten
 
 DROPPED = "the server closed it"
 NOT_REDIS = "what answers there does not speak as Redis"
+REDIRECTIONS = ("MOVED", "ASK", "TRYAGAIN")
 _DROPS = (BrokenPipeError, ConnectionAbortedError, ConnectionResetError, ssl.SSLEOFError)
 _CODES = {
     ErrorKind.CREDENTIALS: "NOAUTH WRONGPASS",
@@ -19,7 +20,7 @@ _CODES = {
     ErrorKind.UNSUPPORTED: "FORMAT WRONGTYPE CROSSSLOT",
     ErrorKind.REFUSED: "OOM MISCONF NOREPLICAS NOSCRIPT",
     ErrorKind.CONNECTION: "READONLY LOADING MASTERDOWN BUSY UNBLOCKED CLUSTERDOWN "
-    "MOVED ASK TRYAGAIN",
+    + " ".join(REDIRECTIONS),
 }
 _KINDS = {code: kind for kind, codes in _CODES.items() for code in codes.split()}
 # Redis 6.2 wraps an error in a script in its own words, and every version does so for ACLs.

@@ -9,10 +9,11 @@ from importlib.resources import files
 from typing import Any
 
 from redis.crc import key_slot
-from redis.exceptions import AskError, MovedError, NoScriptError, RedisError, TryAgainError
+from redis.exceptions import MovedError, NoScriptError, RedisError
 
 from workerkit.backends.redis.connection import Command, Connection, pack
 from workerkit.backends.redis.entries import FORMAT, LABEL, labels
+from workerkit.backends.redis.failures import REDIRECTIONS
 from workerkit.backends.redis.nodes import Nodes, checked
 from workerkit.backends.seam import Outgoing
 from workerkit.config.models import QueueSettings, Replicas
@@ -179,7 +180,7 @@ class Store:
             connection.scripts.discard(script)
         elif isinstance(reply, MovedError):
             self.nodes.moved(self.slot, reply, connection.address)
-        elif isinstance(reply, AskError | TryAgainError):
+        elif reply.status_code in REDIRECTIONS:
             # Some of a script's keys never exist, so neither node runs it while the slot moves.
             await asyncio.sleep(_MIGRATION_PAUSE)
         else:

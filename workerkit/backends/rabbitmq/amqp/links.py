@@ -132,7 +132,6 @@ class Sender(Link):
         self.check()
         if self.session.blocked:
             raise failures.alarm(self.subject)
-        batch.sender = self
         self.batches.append(batch)
         self.session.waiting[self] = None
         self.session.pump()
@@ -148,6 +147,7 @@ class Sender(Link):
                 return bool(stuck) or not batch.in_doubt
             return len(batch.confirmed) == len(batch.payloads)
 
+        batch.sender = self
         self.open.add(batch)
         try:
             if not self.attached:
@@ -183,8 +183,7 @@ class Sender(Link):
     def _stop_all(self, error: BrokerError) -> None:
         self.batches.clear()
         for batch in self.open:
-            batch.error = batch.error or error
-            batch.changed.notify()
+            batch.stop(error)
 
     def on_attach(self, frame: wire.Attach) -> None:
         self.max_message_size = frame.max_message_size

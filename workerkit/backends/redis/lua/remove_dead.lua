@@ -1,21 +1,21 @@
 -- Purges or redrives dead letters. Keys: see queue.lua.
--- ARGV: group, consumer, the history to redrive with or '' to purge, IDs in `dead`.
+-- ARGV: group, consumer, a state to redrive with, less annotations, or '' to purge; IDs in `dead`.
 -- Returns the positions, from 0, of those that were still there.
 
-local history, removed = ARGV[3], {}
+local state, removed = ARGV[3], {}
 
 ignore_memory_limit()
 for i = 4, #ARGV do
   local id = ARGV[i]
-  local letter = history ~= '' and call('XRANGE', dead, id, id)[1]
+  local letter = state ~= '' and call('XRANGE', dead, id, id)[1]
   if letter then
     local packed, annotations = letter[2][2], letter[2][4]
-    make_due(store_copy(cmsgpack.unpack(packed)[1], packed), history .. ' ' .. annotations, now)
+    make_due(store_copy(cmsgpack.unpack(packed)[1], packed), state .. annotations, now)
   end
 end
 flush()
 for i = 4, #ARGV do
   if call('XDEL', dead, ARGV[i]) == 1 then removed[#removed + 1] = i - 4 end
 end
-if history ~= '' and #removed > 0 then ring() end
+if state ~= '' and #removed > 0 then ring() end
 return removed

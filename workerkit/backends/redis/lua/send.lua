@@ -11,7 +11,7 @@ end
 stamp()
 if delay == 0 then
   append(count, entry)
-  return count
+  return 0
 end
 
 local at = after(delay)
@@ -20,4 +20,4 @@ if at < first_score(delayed) then ring() end
 for i = 1, count do
   call('ZADD', delayed, at, string.format('%016d', serial + i) .. cmsgpack.pack(entry(i)))
 end
-return count
+return 0
