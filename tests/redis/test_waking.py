@@ -1,6 +1,7 @@
 """A waiting consumer is woken by what others do, not by its own look every few seconds."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -71,26 +72,46 @@ async def test_a_waiting_consumer_is_woken(server, queue, long_waits, role, wait
 
 async def test_an_abandoned_wait_leases_nothing_afterwards(server, queue, long_waits):
     async with rig_for(server.url, queue) as rig:
-        waiting = asyncio.create_task(rig.receive(await rig.consumer(), 10, None))
+        consumer = await rig.consumer()
+        waiting = asyncio.create_task(rig.receive(consumer, 10, None))
         await eventually(lambda: long_waits)
         waiting.cancel()
         await asyncio.wait([waiting])
+        await consumer.rest()
         await rig.send("a")
         await rig.expect_stats(ready=1)
         assert (await rig.take(await rig.consumer()))[0].history == FRESH
 
 
-async def test_what_an_abandoned_wait_had_leased_is_handed_back(server, cli, queue, long_waits):
+async def leased_behind_its_back(rig, cli, lease=LONG):
+    """A waiting receive whose take has run, while the event loop has had no turn to see it."""
+    consumer, blocked = await rig.consumer(), cli.info()["blocked_clients"]
+    waiting = asyncio.create_task(rig.receive(consumer, 10, None, lease))
+    await eventually(lambda: cli.info()["blocked_clients"] > blocked)
+    cli.pipeline().xadd(rig.queue, {"body": "a"}).xadd(rig.queue, {"body": "b"}).execute()
+    wait_until(lambda: cli.xpending(rig.queue, "workerkit")["pending"], "the lease")
+    assert cli.xpending(rig.queue, "workerkit")["pending"] == 1
+    return consumer, waiting
+
+
+async def test_what_an_abandoned_wait_had_leased_is_handed_back(start, queue, long_waits):
+    server = start()
     async with rig_for(server.url, queue) as rig:
-        blocked = cli.info()["blocked_clients"]
-        waiting = asyncio.create_task(rig.receive(await rig.consumer(), 10, None))
-        await eventually(lambda: long_waits and cli.info()["blocked_clients"] > blocked)
-        # This blocks the event loop, as a worker that has gone silent would be.
-        cli.pipeline().xadd(queue, {"body": "a"}).xadd(queue, {"body": "b"}).execute()
-        wait_until(lambda: cli.xpending(queue, "workerkit")["pending"], "the lease")
-        assert cli.xpending(queue, "workerkit")["pending"] == 1
+        consumer, waiting = await leased_behind_its_back(rig, cli := server.client())
+        cli.client_pause(1200)  # however slow the server is to answer
         waiting.cancel()
         await asyncio.wait([waiting])
+        await consumer.rest()
         await rig.expect_stats(ready=2)
         messages = await rig.take(await rig.consumer(), 2)
         assert [(m.body, m.history.lost) for m in messages] == [(b"a", 0), (b"b", 0)]
+
+
+async def test_a_worker_that_was_frozen_drops_what_another_has_done_since(start, queue, long_waits):
+    server = start()
+    async with rig_for(server.url, queue) as rig:
+        _, waiting = await leased_behind_its_back(rig, cli := server.client(), lease=0.15)
+        [lease] = cli.xpending_range(queue, "workerkit", "-", "+", 1)
+        cli.xack(queue, "workerkit", lease["message_id"])
+        time.sleep(0.15)
+        assert [message.body for message in await waiting] == [b"b"]

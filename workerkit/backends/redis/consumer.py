@@ -29,7 +29,6 @@ _LONGEST_READ = 1024
 # Redis 6.2 hangs up on a command of over 1,048,576 arguments, and long scripts stall any server.
 _MOST_ARGUMENTS = 50_000
 _MOST_MESSAGES = 2**31  # Lua would write a far larger count with an exponent
-_RECALL_TIME = 1.0
 _VOID = b"0-0"  # the ID that no entry has
 
 
@@ -55,6 +54,7 @@ class RedisConsumer(Consumer):
         self._watcher: Connection | None = None
         self._watch: asyncio.Future[Any] | None = None
         self._watched = 0
+        self._recalling: asyncio.Task[None] | None = None
 
     @property
     def _name(self) -> str:
@@ -69,19 +69,21 @@ class RedisConsumer(Consumer):
         self, count: int, *, max_bytes: int, lease: float, wait: float | None
     ) -> list[Message]:
         deadline = anyio.current_time() + (float("inf") if wait is None else wait)
+        await self.rest()
         while True:
             await anyio.lowlevel.checkpoint_if_cancelled()
             await self._store.nodes.lane(self._store.slot)  # connecting can still be cancelled
             with anyio.CancelScope(shield=True):
                 messages, lull = await self._take(min(count, _MOST_MESSAGES), max_bytes, lease)
-            # A poll returns all that is ready at once, and a sole consumer can miss no reply.
-            patient = wait is None and self._role is Role.WORKER
-            while lull and lull.may_overrun and patient and self._watch is None:
-                messages, lull = await self._take_on_waking(lull, max_bytes, lease)
             left = deadline - anyio.current_time()
             if lull is None or left <= 0:
                 return messages
-            await self._wait(min(left, lull.milliseconds / 1000), lull.cursors)
+            # A poll returns all that is ready at once, and a sole consumer can miss no reply.
+            patient = wait is None and self._role is Role.WORKER
+            if not (patient and lull.may_overrun and self._watch is None):
+                await self._wait(min(left, lull.milliseconds / 1000), lull.cursors)
+            elif messages := await self._take_on_waking(lull, max_bytes, lease):
+                return messages
 
     async def settle(self, settlements: Settlements) -> list[Message]:
         messages = list(settlements.accepted)
@@ -113,8 +115,18 @@ class RedisConsumer(Consumer):
         held = await self._store.run("mark_alone", self._name, *self._receipts([message]))
         return message if held else None
 
+    async def rest(self) -> None:
+        if self._recalling is not None:
+            await asyncio.shield(self._recalling)
+            self._recalling = None
+
     async def close(self) -> None:
-        self._stop_watching()
+        try:
+            await self.rest()
+        finally:
+            self._stop_watching()
+            if self._recalling is not None:
+                self._recalling.cancel()
         await self._store.run("close", self._name)
 
     def _name_for(self, lease: float) -> str:
@@ -129,8 +141,9 @@ class RedisConsumer(Consumer):
         ]
 
     async def _take(
-        self, count: int, max_bytes: int, lease: float, on: Connection | None = None
+        self, count: int, max_bytes: int, lease: float, behind: Connection | None = None
     ) -> tuple[list[Message], _Lull | None]:
+        """`behind` is a connection with a blocking read, at whose end the take is to run."""
         store = self._store
         if self._watch is not None and self._watch.done():
             self._watch = None  # whatever it announced is about to be seen
@@ -139,8 +152,9 @@ class RedisConsumer(Consumer):
         start_over, self._missed_reply = self._missed_reply, True
         name = self._name_for(lease)
         token = f"{name}:{next(self._serials)}"
+        arguments = token, count, max(max_bytes, 1), int(start_over), int(behind is None)
         copies, entries, more, term, self._era, *lull = await store.run(
-            "take", name, token, count, max(max_bytes, 1), int(start_over), on=on
+            "take", name, *arguments, on=behind
         )
         self._missed_reply = False
         if term != self._server_term:
@@ -159,37 +173,38 @@ class RedisConsumer(Consumer):
             return [], _Lull(lull[0], bool(lull[1]), lull[2:])
         return self._reader.redeliveries(copies) + self._reader.first_deliveries(entries), None
 
-    async def _take_on_waking(
-        self, lull: _Lull, max_bytes: int, lease: float
-    ) -> tuple[list[Message], _Lull | None]:
+    async def _take_on_waking(self, lull: _Lull, max_bytes: int, lease: float) -> list[Message]:
         """Send the take behind the wait, which saves a lone message a round trip.
 
         It asks for one message: that is all that a worker which has gone silent can hold up.
         """
-        watcher = await self._connect_watcher(lull.cursors)
-        watch = watcher.ask(self._blocking_read(max(1, lull.milliseconds), lull.cursors))
-        taking = asyncio.create_task(self._take(1, max_bytes, lease, on=watcher))
-        try:
-            messages, next_lull = await asyncio.shield(taking)
-        except asyncio.CancelledError:
-            await self._recall(taking)
-            raise
-        if not messages:
-            self._check(watch.result(), watcher)
-        return messages, next_lull
 
-    async def _recall(self, taking: "asyncio.Task[tuple[list[Message], _Lull | None]]") -> None:
-        """A take that is sent cannot be withdrawn. Have it run now, and hand back what it got."""
+        async def take() -> list[Message]:
+            sent_at = anyio.current_time()
+            watch = watcher.ask(self._blocking_read(max(1, lull.milliseconds), lull.cursors))
+            messages, _ = await self._take(1, max_bytes, lease, behind=watcher)
+            if not messages:
+                self._check(watch.result(), watcher)
+            # Had this process been frozen, the reply could be older than its lease.
+            elif anyio.current_time() - sent_at > lease / 3 and await self.renew(messages, lease):
+                return []
+            return messages
+
+        watcher = await self._connect_watcher(lull.cursors)
+        taking = asyncio.create_task(take())
         try:
-            with anyio.move_on_after(_RECALL_TIME, shield=True), suppress(BrokerError):
-                await self._store.run("ring", self._name)
-                if messages := (await asyncio.shield(taking))[0]:
-                    await self.settle(Settlements(released=messages))
-        finally:
-            if taking.cancel():
-                self._stop_watching()  # Redis drops what a closed connection had yet to run
-            else:
-                taking.exception()  # seen, so that asyncio does not log it
+            return await asyncio.shield(taking)
+        except asyncio.CancelledError:
+            self._recalling = asyncio.create_task(self._recall(taking))
+            raise
+
+    async def _recall(self, taking: "asyncio.Task[list[Message]]") -> None:
+        """A take that is sent cannot be withdrawn. Have it run now, and hand back what it got."""
+        ringing = self._store.run("ring", self._name)
+        _, taken = await asyncio.gather(ringing, taking, return_exceptions=True)
+        if taken and isinstance(taken, list):
+            with suppress(BrokerError):  # the lease will run out instead
+                await self.settle(Settlements(released=taken))
 
     async def _read_on(self, entries: list[Receipt], count: int, room: int, lease: float) -> None:
         """Add up to `count` entries, leased outside a script."""

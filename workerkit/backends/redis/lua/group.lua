@@ -9,7 +9,7 @@
 -- such a name and a serial number.
 --
 -- An ID can be delivered again after a failover, or in a group or stream that was made again. So
--- its receipt is good only for the owner that it is pending for, and only in that era: see take.lua.
+-- its receipt is good only for the owner that it is pending for, and in that era: see take.lua.
 
 local group, name = ARGV[1], ARGV[2]
 

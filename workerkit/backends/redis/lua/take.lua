@@ -1,5 +1,6 @@
 -- Leases what is ready: lost messages, then retries, then the stream. Keys: see queue.lua.
--- ARGV: group, consumer, token, count, bytes, '1' to start a new term of a sole consumer.
+-- ARGV: group, consumer, token, count, bytes, '1' to start a new term of a sole consumer, '1' to
+-- reclaim lost messages.
 -- Returns {copies, entries, how many more entries to read, term, era}, and if it leased nothing,
 -- also {time until something is due, whether that wait may overrun, the bell's last ID, the group's
 -- last ID unless it stands by}.
@@ -174,7 +175,9 @@ if role == 'sole' then
   call('HSET', control, 'sole', owner, 'sole_until', after(lease), 'term', term)
 end
 
-if check_at <= now then
+-- A take that was sent ahead does not: the lost messages may be those of its own, blocked worker.
+local reclaims = ARGV[7] == '1'
+if reclaims and check_at <= now then
   check_at = reclaim_overdue_entries()
   flush()
   call('HSET', control, 'check_at', check_at)
@@ -183,9 +186,8 @@ end
 local copies, taken, more = {}, {}, 0
 local any_elsewhere = call('EXISTS', leases, due, delayed) > 0
 if any_elsewhere then
-  for _, copy in ipairs(call('ZRANGEBYSCORE', leases, '-inf', now, 'LIMIT', 0, count)) do
-    reclaim_copy(copy)
-  end
+  local lapsed = reclaims and call('ZRANGEBYSCORE', leases, '-inf', now, 'LIMIT', 0, count)
+  for _, copy in ipairs(lapsed or {}) do reclaim_copy(copy) end
   flush()
   copies = lease_copies()
 end
