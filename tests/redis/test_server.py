@@ -12,6 +12,7 @@ from workerkit import Accept, App, Discard, PublishError
 from workerkit.annotations import NO_ANNOTATIONS
 from workerkit.backends import Outgoing, Role, Sweep
 from workerkit.backends.redis import connection
+from workerkit.backends.redis import consumer as consumer_module
 from workerkit.errors import BrokerError, ErrorKind
 from workerkit.message import History, Stats
 from workerkit.settlements import Burial, Return
@@ -221,6 +222,20 @@ async def test_publishes_and_settlements_wait_for_replicas(own, queue):
         consumer = await rig.consumer()
         error = await error_of(rig.settle(consumer, accepted=await rig.take(consumer)))
         assert error.kind is ErrorKind.NOT_REPLICATED
+        await rig.expect_stats()
+
+
+async def test_too_few_replicas_cut_no_settlement_short(own, queue, monkeypatch):
+    monkeypatch.setattr(consumer_module, "_MOST_ARGUMENTS", 2)
+    server = own()
+    async with rig_for(server.url, queue) as rig:
+        await rig.send(*numbered(8))
+    async with rig_for(server.url, queue, replicas={"timeout": 0.01}) as rig:
+        consumer = await rig.consumer()
+        messages = await rig.take(consumer, 8)
+        await error_of(rig.settle(consumer, accepted=messages[5:6]))
+        error = await error_of(rig.settle(consumer, accepted=messages))
+        assert (error.kind, error.result) == (ErrorKind.NOT_REPLICATED, messages[5:6])
         await rig.expect_stats()
 
 

@@ -263,6 +263,13 @@ async def test_a_huge_count_keeps_to_the_byte_limit(rig):
     assert MIB // 2048 <= len(messages) <= 4 + 1024
 
 
+async def test_one_receive_has_all_that_is_ready_up_to_a_large_count(rig):
+    await rig.send(*numbered(4000))
+    consumer = await rig.consumer()
+    assert ids(await rig.receive(consumer, 3500, 0)) == numbered(3500)
+    assert ids(await rig.receive(consumer, 3500, 0)) == numbered(4000)[3500:]
+
+
 async def test_more_messages_than_lua_can_unpack_are_settled_at_once(rig):
     consumer, messages = await rig.held(*numbered(9000))
     assert await rig.settle(consumer, accepted=[*messages, messages[-1]]) == [messages[-1]]

@@ -13,10 +13,11 @@ from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from workerkit.clock import Clock
 from workerkit.config import Settings
+from workerkit.errors import BrokerError
 from workerkit.message import DeadLetter, HeaderValue, Message, Stats
 from workerkit.settlements import Settlements
 
@@ -40,6 +41,12 @@ class Outgoing:
     maybe_sent: bool = False
     # The positions that the broker confirmed. Read only when `send` does not return.
     confirmed: set[int] = field(default_factory=set)
+
+
+class Unreplicated(BrokerError):
+    """A call took effect, but too few replicas have it. `result` is what it would have returned."""
+
+    result: Any = None
 
 
 class Role(Enum):
@@ -90,7 +97,7 @@ class Consumer(ABC):
     async def settle(self, settlements: Settlements) -> list[Message]:
         """Settle the messages that are still held, and return the others, untouched.
 
-        Safe to repeat after an error.
+        Safe to repeat after an error; `Unreplicated` says that there is no need.
         """
 
     @abstractmethod
@@ -109,7 +116,7 @@ class Consumer(ABC):
         """
 
     async def rest(self) -> None:  # noqa: B027
-        """Until the next `receive`, have a broker that pushes keep its messages for others."""
+        """Until the next `receive`, lease nothing, and hand back what no `receive` returned."""
 
     @abstractmethod
     async def close(self) -> None:

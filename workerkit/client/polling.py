@@ -193,10 +193,10 @@ class _Leases:
             for message in messages:
                 message.holder = self
             raise
-        if unreplicated:
-            raise unreplicated
         if lost:
             raise _lease_lost([message.id for message in messages if _original(message) in lost])
+        if unreplicated:
+            raise unreplicated
 
     async def extend(self, message: Message, duration: Duration) -> None:
         self._check_open()

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from workerkit.backends import Consumer
-from workerkit.errors import BrokerError, ErrorKind
+from workerkit.backends import Consumer, Unreplicated
+from workerkit.errors import BrokerError
 from workerkit.message import Message
 from workerkit.runtime.telemetry import QueueTelemetry
 from workerkit.settlements import Settlements
@@ -20,9 +20,7 @@ async def settle(consumer: Consumer, telemetry: QueueTelemetry, batch: Settlemen
     try:
         with telemetry.settle(batch):
             settled = Settled(set(await consumer.settle(batch)))
-    except BrokerError as error:
-        if error.kind is not ErrorKind.NOT_REPLICATED:
-            raise
-        settled = Settled(set(), error)
+    except Unreplicated as error:
+        settled = Settled(set(error.result), error)
     telemetry.settled(batch.without(settled.not_held))
     return settled

@@ -160,11 +160,11 @@ class WorkerConsumer(Consumer):
                 link.grant(1)
                 with self._clock.move_on_after(left):
                     await link.changed.until(lambda: link.arrived or link.error or not link.credit)
+            if link.arrived:  # larger than expected
+                await self._withdraw(link)
         except anyio.get_cancelled_exc_class():
             self._backend.tasks.start_soon(self._tidy, link, messages)
             raise
-        if link.arrived:  # larger than expected
-            await self._withdraw(link)
         return messages
 
     async def _tidy(self, link: Receiver, messages: list[Message]) -> None:
@@ -293,7 +293,7 @@ class WorkerConsumer(Consumer):
         if isinstance(plan, Copy):
             copies.append(plan)
         else:
-            message.receipt.link.settle([message.receipt.id], plan)
+            outcomes.settle([message], plan, at_once=False)
 
     async def _move(self, copies: Sequence[Copy]) -> None:
         if not copies:

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from workerkit.backends.redis.entries import Reader, Receipt, dump_state, is_cop
 from workerkit.backends.redis.failures import REDIRECTIONS
 from workerkit.backends.redis.nodes import checked
 from workerkit.backends.redis.store import Store, milliseconds
-from workerkit.backends.seam import Consumer, Role
+from workerkit.backends.seam import Consumer, Role, Unreplicated
 from workerkit.backends.stored import dump_annotations, dump_death
 from workerkit.errors import BrokerError
 from workerkit.message import Message
@@ -69,12 +69,15 @@ class RedisConsumer(Consumer):
         self, count: int, *, max_bytes: int, lease: float, wait: float | None
     ) -> list[Message]:
         deadline = anyio.current_time() + (float("inf") if wait is None else wait)
+        count = min(count, _MOST_MESSAGES)
         await self.rest()
         while True:
             await anyio.lowlevel.checkpoint_if_cancelled()
             await self._store.nodes.lane(self._store.slot)  # connecting can still be cancelled
             with anyio.CancelScope(shield=True):
-                messages, lull = await self._take(min(count, _MOST_MESSAGES), max_bytes, lease)
+                messages, lull = await self._take(count, max_bytes, lease)
+                if len(messages) > _LONGEST_READ:
+                    await self._take_more(messages, count, max_bytes, lease)
             left = deadline - anyio.current_time()
             if lull is None or left <= 0:
                 return messages
@@ -86,6 +89,21 @@ class RedisConsumer(Consumer):
                 return messages
 
     async def settle(self, settlements: Settlements) -> list[Message]:
+        not_held: list[Message] = []
+        unreplicated = None
+        for messages, arguments in self._parts(settlements):
+            try:
+                stale = await self._store.run("settle", self._name, *arguments, replicate=True)
+            except Unreplicated as error:
+                stale, unreplicated = error.result, error
+            not_held += [messages[position] for position in stale]
+        if unreplicated:
+            unreplicated.result = not_held
+            raise unreplicated
+        return not_held
+
+    def _parts(self, settlements: Settlements) -> Iterator[tuple[list[Message], Command]]:
+        """The messages and the arguments of each call that it takes to settle these."""
         messages = list(settlements.accepted)
         moves: list[Any] = []
 
@@ -102,10 +120,11 @@ class RedisConsumer(Consumer):
             move("release", message, "", "")
         arguments = self._receipts(messages) + moves
         if len(arguments) > _MOST_ARGUMENTS and (halves := _halves(settlements)):
-            return [message for half in halves for message in await self.settle(half)]
-        head = _TRIM[self._store.settings.trim], len(messages), len(settlements.accepted)
-        stale = await self._store.run("settle", self._name, *head, *arguments, replicate=True)
-        return [messages[position] for position in stale]
+            for half in halves:
+                yield from self._parts(half)
+        else:
+            trim, accepted = _TRIM[self._store.settings.trim], len(settlements.accepted)
+            yield messages, (trim, len(messages), accepted, *arguments)
 
     async def renew(self, messages: Sequence[Message], lease: float) -> list[Message]:
         stale = await self._store.run("renew", self._name_for(lease), *self._receipts(messages))
@@ -163,7 +182,7 @@ class RedisConsumer(Consumer):
         if more:
             # What is leased already must be returned; a lasting fault will meet the next call.
             with suppress(BrokerError):
-                await self._read_on(entries, more, max_bytes, lease)
+                entries += await self._read(min(more, _LONGEST_READ), lease)
         suffix = f" {token}".encode()
         for copy in copies:
             copy[0] += suffix
@@ -186,7 +205,7 @@ class RedisConsumer(Consumer):
             if not messages:
                 self._check(watch.result(), watcher)
             # Had this process been frozen, the reply could be older than its lease.
-            elif anyio.current_time() - sent_at > lease / 3 and await self.renew(messages, lease):
+            elif anyio.current_time() - sent_at > lease / 5 and await self.renew(messages, lease):
                 return []
             return messages
 
@@ -206,21 +225,25 @@ class RedisConsumer(Consumer):
             with suppress(BrokerError):  # the lease will run out instead
                 await self.settle(Settlements(released=taken))
 
-    async def _read_on(self, entries: list[Receipt], count: int, room: int, lease: float) -> None:
-        """Add up to `count` entries, leased outside a script."""
+    async def _take_more(
+        self, messages: list[Message], count: int, max_bytes: int, lease: float
+    ) -> None:
+        """Add to `messages`, for as long as only the length of one read ends a take."""
+        taken = messages
+        with suppress(BrokerError):  # as in `_take`
+            while len(taken) > _LONGEST_READ and len(messages) < count:
+                max_bytes -= sum(len(message.body) for message in taken)
+                if max_bytes <= 0:
+                    return
+                taken, _ = await self._take(count - len(messages), max_bytes, lease)
+                messages += taken
+
+    async def _read(self, count: int, lease: float) -> list[Receipt]:
+        """Lease outside a script the entries that the take script has found room for."""
         store = self._store
         group = "GROUP", store.group, self._name_for(lease)
-        while room > 0:
-            step = min(count, _LONGEST_READ)
-            reply = await store.ask(
-                "XREADGROUP", *group, "COUNT", step, "STREAMS", store.queue, ">"
-            )
-            read = reply[0][1] if reply else []
-            entries += read
-            count -= step
-            if not count or len(read) < step:
-                return
-            room -= sum(len(field) for _, fields in read for field in fields)
+        reply = await store.ask("XREADGROUP", *group, "COUNT", count, "STREAMS", store.queue, ">")
+        return reply[0][1] if reply else []
 
     async def _wait(self, seconds: float, cursors: list[bytes]) -> None:
         """Until the bell rings, the stream grows (if it has a cursor), or the time has passed."""

@@ -15,9 +15,9 @@ from workerkit.backends.redis.connection import Command, Connection, pack
 from workerkit.backends.redis.entries import FORMAT, LABEL, labels
 from workerkit.backends.redis.failures import REDIRECTIONS
 from workerkit.backends.redis.nodes import Nodes, checked
-from workerkit.backends.seam import Outgoing
+from workerkit.backends.seam import Outgoing, Unreplicated
 from workerkit.config.models import QueueSettings, Replicas
-from workerkit.errors import BrokerError, ConfigError, ErrorKind
+from workerkit.errors import ConfigError, ErrorKind
 
 # In the order of lua/queue.lua.
 _QUEUE_KEYS = ("meta", "delayed", "large", "bell")
@@ -170,7 +170,7 @@ class Store:
                 break
         result = checked(reply, connection, self.queue)
         if replicas:
-            await self._wait_for(replicas, connection, position)
+            await self._wait_for(replicas, connection, position, result)
         return result
 
     async def _prepare_to_repeat(
@@ -187,15 +187,19 @@ class Store:
             return False
         return True
 
-    async def _wait_for(self, replicas: Replicas, connection: Connection, position: int) -> None:
+    async def _wait_for(
+        self, replicas: Replicas, connection: Connection, position: int, result: Any
+    ) -> None:
         reply = await connection.replicated(
             position, replicas.count, milliseconds(replicas.timeout)
         )
         answered = checked(reply, connection, self.queue)
         if answered < replicas.count:
-            raise BrokerError(
+            error = Unreplicated(
                 f"Redis at {connection.address} made the change to queue {self.queue!r}, but only "
                 f"{answered} of {replicas.count} replicas confirmed it in {replicas.timeout:g} s",
                 ErrorKind.NOT_REPLICATED,
                 subject=self.queue,
             )
+            error.result = result
+            raise error
