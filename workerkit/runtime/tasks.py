@@ -14,9 +14,10 @@ from typing import Any
 from workerkit.runtime.pool import Pool
 
 # Handlers that never wait would otherwise keep settlement, renewal and heartbeats off the loop.
-# A short slice keeps the broker at work meanwhile. From its reply to our next request is a few
-# turns of the loop, and those are taken together.
-_TIME_SLICE = 0.00025
+_TIME_SLICE = 0.002
+# A slice also ends once it has a batch worth settling, so that the broker works meanwhile.
+_CALLS_IN_A_SLICE = 128
+# From the broker's reply to our next request is a few turns of the loop.
 _TURNS_BETWEEN_SLICES = 3
 _DONE = object()
 
@@ -62,7 +63,7 @@ class TaskPool(Pool):
 
     async def _work_through_ready(self, task: "asyncio.Task[None]") -> None:
         ready, ended = self._ready, self._ended
-        slice_end = perf_counter() + _TIME_SLICE
+        slice_end, calls = perf_counter() + _TIME_SLICE, 0
         while ready and not task.cancelling():
             call = ready.popleft()
             call.task = task
@@ -73,17 +74,18 @@ class TaskPool(Pool):
                 if ended:
                     self._conclude_ended()
                 await self._see_through(work, in_context, waiting_for)
-                slice_end = perf_counter() + _TIME_SLICE
+                slice_end, calls = perf_counter() + _TIME_SLICE, 0
             call.task = None
             ended.append(call)
             # Only an outcome that nobody can be watching for waits for the end of the slice.
             if call.result is not None or call.finished or call.span:
                 self._conclude_ended()
-            if perf_counter() > slice_end:
+            calls += 1
+            if calls >= _CALLS_IN_A_SLICE or perf_counter() > slice_end:
                 self._conclude_ended()
                 for _ in range(_TURNS_BETWEEN_SLICES):
                     await asyncio.sleep(0)
-                slice_end = perf_counter() + _TIME_SLICE
+                slice_end, calls = perf_counter() + _TIME_SLICE, 0
         self._conclude_ended()
 
     async def _park(self) -> None:
