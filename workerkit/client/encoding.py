@@ -63,12 +63,12 @@ class Publication:
         most = min(_CHUNK_COUNT, _CHUNK_BYTES // (self.header_bytes or 1))  # each has its own copy
         while start < total:
             end = min(start + most, total)
-            sizes = list(map(len, self.bodies[start:end]))
-            if sum(sizes) > _CHUNK_BYTES:
-                end = start + fitting(sizes, _CHUNK_BYTES)
             if self.raw_types:
                 first = self.raw_types.get(start)
                 end = next((i for i in range(start, end) if self.raw_types.get(i) != first), end)
+            sizes = list(map(len, self.bodies[start:end]))
+            if sum(sizes) > _CHUNK_BYTES:
+                end = start + fitting(sizes, _CHUNK_BYTES)
             yield range(start, end)
             start = end
 
