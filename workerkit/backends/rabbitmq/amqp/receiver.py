@@ -28,7 +28,7 @@ class Inlet(Link):
 
     def __init__(self, session: "Session", address: str, subject: str, pair: str | None = None):
         self.address = address
-        self.limit = 0  # the `count` at which its credit runs out
+        self._limit = 0  # the `count` at which its credit runs out
         self.in_drain = False
         self.available = 0  # messages that the queue had ready at the end of the last drain
         self.interruptions = 0  # times that the broker made another single consumer active
@@ -43,18 +43,22 @@ class Inlet(Link):
             properties={"paired": True} if pair else None,
         )
 
+    @property
+    def own_credit(self) -> int:
+        return max(0, self._limit - self.count)
+
     def allow(self, credit: int, drain: bool) -> None:
-        self.limit, self.in_drain = self.count + credit, drain
+        self._limit, self.in_drain = self.count + credit, drain
         count = self.count & SERIAL
         self.session.flow(handle=self.handle, delivery_count=count, link_credit=credit, drain=drain)
 
     def on_attach(self, frame: wire.Attach) -> None:
-        self.count = self.limit = frame.initial_delivery_count or 0
+        self.count = self._limit = frame.initial_delivery_count or 0
         super().on_attach(frame)
 
     def on_flow(self, frame: wire.Flow) -> None:
         if frame.drain and frame.delivery_count is not None:
-            self.count = self.limit = frame.delivery_count
+            self.count = self._limit = frame.delivery_count
             self.in_drain, self.available = False, frame.available or 0
         if (frame.properties or {}).get("rabbitmq:active") is False:
             self.interruptions += 1
@@ -87,10 +91,7 @@ class Receiver(Inlet):
 
     @property
     def credit(self) -> int:
-        second = self._second
-        return max(0, self.limit - self.count) + max(
-            0, second.limit - second.count if second else 0
-        )
+        return self.own_credit + (self._second.own_credit if self._second else 0)
 
     @property
     def draining(self) -> bool:
@@ -109,7 +110,7 @@ class Receiver(Inlet):
         if second is None:
             if deep and self.may_widen and self.session.max_links > self.handle + 1:
                 self._second = Inlet(self.session, self.address, self.subject)
-        elif second.attached and (share or drain or second.limit > second.count):
+        elif second.attached and (share or drain or second.own_credit):
             second.allow(share, drain)
         self.allow(credit - share, drain)
 
